@@ -1,0 +1,1 @@
+"""Two pools of workers for RabbitMQ."""

@@ -1,0 +1,1 @@
+"""The only code that holds an AMQP or HTTP client."""

@@ -1,0 +1,93 @@
+"""All that the runtime and the publisher ask of a broker. The test harness stands in here."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from twopool.wire.frames import Delivery
+
+Arguments = Mapping[str, str | int]
+Receiver = Callable[[list[Delivery]], None]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    name: str
+    type: str
+    arguments: Arguments = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    arguments: Arguments = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Binding:
+    exchange: str
+    queue: str
+    key: str = ""
+    arguments: Arguments = field(default_factory=dict)
+
+
+class Admin(Protocol):
+    """Declaring. Everything is durable. A refusal raises `Rejected`, and harms no other call."""
+
+    async def declare(self, item: Exchange | Queue | Binding) -> None: ...
+
+    async def has_exchange(self, name: str) -> bool: ...
+
+    async def has_queue(self, name: str) -> bool: ...
+
+
+class Subscription(Protocol):
+    """One queue, read on a channel of its own."""
+
+    @property
+    def ended(self) -> asyncio.Future[str]:
+        """Set to the cause once the broker has taken back all that was not acknowledged."""
+
+    async def set_prefetch(self, count: int) -> None:
+        """Start consuming, or change the prefetch; 0 pauses. Held deliveries stay held."""
+
+    def ack(self, tag: int) -> None:
+        """Does nothing once the subscription has ended."""
+
+    def dead_letter(self, tag: int) -> None:
+        """Have the broker itself move a delivery one queue towards the parked one."""
+
+    async def close(self) -> None: ...
+
+
+class Sender(Protocol):
+    """Publishing with confirms. It reconnects and resends by itself."""
+
+    def send(
+        self, exchange: str, key: str, properties: bytes, body: bytes
+    ) -> asyncio.Future[None]:
+        """Done once confirmed and not returned; fails with a `BrokerError`. Cancel to give up."""
+
+    async def close(self) -> None: ...
+
+
+class Session(Admin, Protocol):
+    """One connection at a time. After a loss, the next call waits for a new one."""
+
+    @property
+    def reconnects(self) -> int: ...
+
+    async def connect(self) -> None:
+        """Try each address once, and raise `Unavailable` if none answers."""
+
+    async def subscribe(self, queue: str, receiver: Receiver) -> Subscription:
+        """Deliveries begin with the first `set_prefetch`."""
+
+    async def close(self) -> None: ...
+
+
+class Broker(Protocol):
+    def session(self, name: str) -> Session: ...
+
+    def sender(self, name: str, timeout: float | None = None) -> Sender: ...

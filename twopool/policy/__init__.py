@@ -1,0 +1,1 @@
+"""Decisions, with time and randomness passed in. Pure."""

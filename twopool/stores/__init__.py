@@ -1,0 +1,1 @@
+"""Where dedup records are kept."""

@@ -1,0 +1,1 @@
+"""What a configuration needs on the broker, and how to put it there."""

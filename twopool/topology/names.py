@@ -1,0 +1,51 @@
+"""The only place that spells the name of an exchange or a queue. Names are a stored format."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from twopool.notes import Place
+from twopool.policy import ladder
+
+
+class Target(NamedTuple):
+    """Where to publish, and the ladder levels that the message must be marked for."""
+
+    exchange: str
+    key: str
+    levels: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    namespace: str
+
+    @property
+    def exchange(self) -> str:
+        return self.namespace
+
+    @property
+    def dlx(self) -> str:
+        return f"{self.namespace}.dlx"
+
+    @property
+    def stray(self) -> str:
+        """Both the queue, and the fanout exchange in front of it."""
+        return f"{self.namespace}.stray"
+
+    def level(self, level: int) -> str:
+        """Both a ladder level's queue, and the headers exchange in front of it."""
+        return f"{self.namespace}.delay.{level:02}"
+
+    def queue(self, route: str, place: Place) -> str:
+        return f"{self.namespace}.{route}.{place}"
+
+    def key(self, route: str, place: Place) -> str:
+        """The routing key that takes a message from the namespace's exchange to a queue."""
+        return route if place is Place.PRIMARY else f"{route}.{place}"
+
+    def target(self, route: str, place: Place, delay_ms: int = 0) -> Target:
+        """A delay leads through the ladder, which always ends in the secondary queue."""
+        if delay_ms <= 0:
+            return Target(self.exchange, self.key(route, place))
+        levels = ladder.levels(delay_ms)
+        return Target(self.level(levels[0]), route, tuple(levels))

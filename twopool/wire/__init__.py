@@ -1,0 +1,1 @@
+"""Bytes to frames and properties, and back. Pure."""
