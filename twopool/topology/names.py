@@ -39,6 +39,14 @@ class Names:
     def queue(self, route: str, place: Place) -> str:
         return f"{self.namespace}.{route}.{place}"
 
+    def marker(self, route: str) -> str:
+        """An exchange that exists only while the route's queues are being replaced."""
+        return f"{self.namespace}.{route}.migrating"
+
+    def holding(self, route: str, place: Place) -> str:
+        """The queue that stands in for one that is being replaced."""
+        return f"{self.queue(route, place)}.holding"
+
     def key(self, route: str, place: Place) -> str:
         """The routing key that takes a message from the namespace's exchange to a queue."""
         return route if place is Place.PRIMARY else f"{route}.{place}"

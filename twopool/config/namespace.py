@@ -1,0 +1,127 @@
+"""The whole of `twopool.toml`: a namespace, its routes, and the rules that span them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from twopool.config.route import Route, matching
+from twopool.config.section import BadSetting, Section, suggest
+from twopool.config.units import Duration, format_duration
+from twopool.errors import ConfigError
+
+Name = Annotated[
+    str,
+    matching(
+        r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}",
+        "a name is 1 to 60 letters, digits, - or _, and starts with a letter or digit",
+    ),
+]
+
+
+class Config(Section):
+    """twopool's routes, and the namespace that their queues share."""
+
+    namespace: Name
+    """The exchange that producers publish to, and the start of every queue's name."""
+    ack_timeout: Duration = 1800.0
+    """The broker's consumer_timeout. This states it, and does not change it."""
+    defaults: Route = Field(default=Route(), repr=False)
+    """Settings for every route. A route's own keys win, key by key."""
+    routes: dict[Name, Route]
+
+    def __init__(self, /, **keys: Any) -> None:
+        defaults, routes = _written(keys.pop("defaults", {})), keys.get("routes")
+        if not isinstance(defaults, Mapping):
+            raise BadSetting(["defaults"], ": should be a table")
+        if isinstance(routes, Mapping):
+            keys["routes"] = {name: merge(defaults, route) for name, route in routes.items()}
+        try:
+            super().__init__(**keys)
+        except BadSetting as fault:
+            raise _traced(fault, defaults, routes) from None
+
+    @field_validator("namespace")
+    @classmethod
+    def _is_not_the_brokers(cls, namespace: str) -> str:
+        if namespace == "amq":
+            raise ValueError("RabbitMQ keeps that name for itself")
+        return namespace
+
+    @model_validator(mode="after")
+    def _routes_fit(self) -> Self:
+        if not self.routes:
+            raise BadSetting(["routes"], ": add at least one, such as [routes.emails]")
+        if "delay" in self.routes:
+            raise BadSetting(["routes", "delay"], ": the delay ladder uses that name")
+        for name, route in self.routes.items():
+            self._check_waits(name, route)
+            self._check_binds(name, route)
+        return self
+
+    def _check_waits(self, name: str, route: Route) -> None:
+        advice = (
+            f"does not fit ack_timeout = {format_duration(self.ack_timeout)}; "
+            "lower it, or raise both the broker's consumer_timeout and ack_timeout"
+        )
+        if self.hold_limit(route) <= 0:
+            problem = f" = {format_duration(route.timeout)}: {advice}"
+            raise BadSetting(["routes", name, "timeout"], problem)
+        if route.buffer and route.buffer.max_wait > self.hold_limit(route):
+            problem = f" = {format_duration(route.buffer.max_wait)}: twice that plus the timeout"
+            raise BadSetting(["routes", name, "buffer", "max_wait"], f"{problem} {advice}")
+
+    def _check_binds(self, name: str, route: Route) -> None:
+        for bind in route.bind:
+            space, _, rest = bind.exchange.partition(".")
+            if space == self.namespace and rest.partition(".")[0] in ("dlx", "stray", "delay"):
+                problem = f": retries pass through {bind.exchange!r}, so it cannot be bound"
+                raise BadSetting(["routes", name, "bind"], problem)
+
+    def route(self, name: str) -> Route:
+        if name not in self.routes:
+            raise ConfigError(f"no route {name!r}; {suggest(name, self.routes)}")
+        return self.routes[name]
+
+    def hold_limit(self, route: Route) -> float:
+        """The longest that a message may wait inside a worker before its run begins."""
+        return (self.ack_timeout - route.timeout) / 2
+
+    def only(self, route_names: Iterable[str]) -> "Config":
+        return Config(**dict(self, routes={name: self.route(name) for name in route_names}))
+
+    def with_concurrency(self, primary: int | None, secondary: int | None) -> "Config":
+        pools = {"primary": primary, "secondary": secondary}
+        change = {pool: {"concurrency": n} for pool, n in pools.items() if n is not None}
+        routes = {name: merge(route, change) for name, route in self.routes.items()}
+        return Config(**dict(self, routes=routes))
+
+
+def merge(base: Any, over: Any) -> Any:
+    """Tables merge key by key; any other value replaces what was there."""
+    base, over = _written(base), _written(over)
+    if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
+        return over
+    return {**base, **{key: merge(base.get(key), value) for key, value in over.items()}}
+
+
+def _written(value: Any) -> Any:
+    """A section as the table that it was made from."""
+    if isinstance(value, Section):
+        return {key: getattr(value, key) for key in value.model_fields_set}
+    return value
+
+
+def _traced(fault: BadSetting, defaults: Mapping[str, Any], routes: Any) -> BadSetting:
+    """Point at `[defaults]` when that is where a route's bad key was written."""
+    keys = fault.path[2:]
+    if keys and _has(defaults, keys) and not _has(routes, fault.path[1:]):
+        return BadSetting(("defaults", *keys), f"{fault.problem} (for route {fault.path[1]})")
+    return fault
+
+
+def _has(table: Any, path: tuple[str | int, ...]) -> bool:
+    table = _written(table)
+    if not path or not isinstance(table, Mapping):
+        return True
+    return path[0] in table and _has(table[path[0]], path[1:])

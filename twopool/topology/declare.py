@@ -1,0 +1,67 @@
+"""Declaring what is missing, as a worker does when it starts or repairs. Nothing is deleted."""
+
+from twopool.broker.port import Admin, Binding, Queue
+from twopool.config import Route
+from twopool.errors import TopologyError
+from twopool.notes import Place
+from twopool.topology import plan
+from twopool.topology.conflict import UNKNOWN, Difference, declare_or_compare
+from twopool.topology.names import Names
+
+MIGRATE = "stop the route's workers and run `twopool declare --migrate`"
+MAKE_ROOM = "remove it once it is empty and unused, or choose another namespace"
+
+
+class NotReady(TopologyError):
+    """The route cannot run yet, but may later with no change to the configuration."""
+
+
+async def ensure_shared(admin: Admin, names: Names) -> None:
+    for item in plan.shared(names):
+        if differences := await declare_or_compare(admin, item):
+            raise TopologyError(_conflict(item, differences, MAKE_ROOM))
+
+
+async def ensure_route(admin: Admin, names: Names, name: str, route: Route) -> list[str]:
+    """Returns a warning for each difference that is safe to run on."""
+    if await is_migrating(admin, names, name):
+        raise NotReady(
+            f"route {name} is being migrated; if that was cut short, "
+            "`twopool declare --migrate` finishes it"
+        )
+    warnings = []
+    for item in plan.for_route(names, name, route):
+        if differences := await declare_or_compare(admin, item):
+            text = _conflict(item, differences, MIGRATE)
+            is_primary = isinstance(item, Queue) and item.name == names.queue(name, Place.PRIMARY)
+            if not (is_primary and all(map(_only_demotes, differences))):
+                raise TopologyError(text)
+            warnings.append(text)
+    await _subscribe(admin, name, plan.subscriptions(names, name, route))
+    return warnings
+
+
+async def is_migrating(admin: Admin, names: Names, route: str) -> bool:
+    return await admin.has_exchange(names.marker(route))
+
+
+async def _subscribe(admin: Admin, route: str, bindings: list[Binding]) -> None:
+    missing = set()
+    for binding in bindings:
+        if await admin.has_exchange(binding.exchange):
+            await admin.declare(binding)
+        else:
+            missing.add(binding.exchange)
+    if missing:
+        exchanges = ", ".join(sorted(missing))
+        raise NotReady(f"route {route} binds an exchange that does not exist yet: {exchanges}")
+
+
+def _only_demotes(difference: Difference) -> bool:
+    return difference.argument == plan.TTL and difference.current != UNKNOWN
+
+
+def _conflict(item: plan.Item, differences: list[Difference], way_out: str) -> str:
+    assert not isinstance(item, Binding)
+    kind = type(item).__name__.lower()
+    return f"{kind} {item.name}: {'; '.join(map(str, differences))}; {way_out}"

@@ -1,0 +1,80 @@
+"""From settings to exchanges, queues and bindings. A target always comes before its sources."""
+
+from twopool.broker.port import Arguments, Binding, Exchange, Queue
+from twopool.config import Config, Route
+from twopool.notes import Place, level_header
+from twopool.policy import ladder
+from twopool.topology.names import Names
+
+Item = Exchange | Queue | Binding
+
+TTL = "x-message-ttl"
+# Left unset, the limit is 20 from RabbitMQ 4.0; and on 3.10, -1 does not mean unlimited.
+NO_DELIVERY_LIMIT = 2**31 - 1
+DURABLE: Arguments = {"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}
+
+
+def everything(config: Config) -> list[Item]:
+    names = Names(config.namespace)
+    items = shared(names)
+    for name, route in config.routes.items():
+        items += for_route(names, name, route) + subscriptions(names, name, route)
+    return items
+
+
+def shared(names: Names) -> list[Item]:
+    """What all of a namespace's routes use."""
+    items: list[Item] = [
+        Exchange(names.exchange, "direct"),
+        Exchange(names.stray, "fanout"),
+        Queue(names.stray, DURABLE),
+        Binding(names.stray, names.stray),
+        Exchange(names.dlx, "direct", {"alternate-exchange": names.stray}),
+    ]
+    below = names.dlx
+    for level in range(ladder.LEVELS):
+        name = names.level(level)
+        items += [
+            Exchange(name, "headers", {"alternate-exchange": below}),
+            Queue(name, {**_dead_letters_to(below), TTL: ladder.ttl_ms(level)}),
+            Binding(name, name, arguments={"x-match": "all", level_header(level): 1}),
+        ]
+        below = name
+    return items
+
+
+def for_route(names: Names, name: str, route: Route) -> list[Item]:
+    """A route's queues, and their bindings within the namespace."""
+    to_parked = _dead_letters_to(names.exchange, names.key(name, Place.PARKED))
+    to_secondary = _dead_letters_to(names.dlx, name)
+    if route.primary.demote_after:
+        to_secondary[TTL] = round(route.primary.demote_after * 1000)
+    items: list[Item] = []
+    for place, arguments in (
+        (Place.PARKED, DURABLE),
+        (Place.SUSPECT, to_parked),
+        (Place.SECONDARY, to_parked),
+        (Place.PRIMARY, to_secondary),
+    ):
+        queue = names.queue(name, place)
+        items += [Queue(queue, arguments), Binding(names.exchange, queue, names.key(name, place))]
+        if place is Place.SECONDARY:
+            items.append(Binding(names.dlx, queue, name))
+    return items
+
+
+def subscriptions(names: Names, name: str, route: Route) -> list[Binding]:
+    """A route's bindings to exchanges that others declare."""
+    queue = names.queue(name, Place.PRIMARY)
+    return [Binding(bind.exchange, queue, bind.key) for bind in dict.fromkeys(route.bind)]
+
+
+def _dead_letters_to(exchange: str, key: str | None = None) -> dict[str, str | int]:
+    return {
+        **DURABLE,
+        "x-dead-letter-exchange": exchange,
+        **({"x-dead-letter-routing-key": key} if key else {}),
+        # Without both of these, the broker may lose a dead letter.
+        "x-dead-letter-strategy": "at-least-once",
+        "x-overflow": "reject-publish",
+    }
