@@ -21,9 +21,9 @@ def parse_urls(text: str) -> tuple[URL, ...]:
 def parse_url(text: str, what: str, scheme: str) -> URL:
     """One URL, with `scheme` or its TLS form."""
     login = text.partition("://")[2].rpartition("@")[0]
-    if re.search(r"[/?#\[\]]", login):  # a parser would take part of the password for the host
+    if re.search(r"[/\\?#\[\]]", login):  # part of the password would be taken for the host
         raise ConfigError(
-            f"{what} has one of / ? # [ ] before its last @; percent-encode the user and password "
+            f"{what} has one of /\\?#[] before its last @; percent-encode the user and password "
             "(/ is %2F, ? is %3F, # is %23, @ is %40, % is %25)"
         )
     try:

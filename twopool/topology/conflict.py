@@ -1,6 +1,7 @@
 """A queue or exchange that exists with other arguments, and how AMQP reveals one."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from twopool.broker.port import Admin, Binding, Exchange, Queue
@@ -10,7 +11,7 @@ from twopool.topology.plan import TTL, Item
 _INEQUIVALENT = re.compile(
     r"inequivalent arg '([^']+)'(?:.* but current is (?:(none)|(?:the value )?'([^']*)'))?"
 )
-UNKNOWN = "another value"  # the broker cuts its reply at 255 bytes
+_UNKNOWN = "another value"  # the broker cuts its reply at 255 bytes
 
 
 @dataclass(frozen=True)
@@ -19,28 +20,60 @@ class Difference:
     current: object
     wanted: object
 
+    @property
+    def is_ttl(self) -> bool:
+        return self.argument == TTL and self.current != _UNKNOWN
+
     def __str__(self) -> str:
         current, wanted = ("unset" if v is None else v for v in (self.current, self.wanted))
-        setting = " (demote_after, in ms)" if self.argument == TTL else ""
-        return f"{self.argument}{setting} is {current} on the broker, and should be {wanted}"
+        return f"{self.argument} is {current} on the broker, and should be {wanted}"
 
 
-async def declare_or_compare(admin: Admin, item: Item) -> list[Difference]:
+@dataclass(frozen=True)
+class Conflict:
+    item: Exchange | Queue
+    differences: tuple[Difference, ...]
+
+    def __str__(self) -> str:
+        kind = type(self.item).__name__.lower()
+        return f"{kind} {self.item.name}: {'; '.join(map(str, self.differences))}"
+
+
+def compare(item: Exchange | Queue, current: Mapping[str, object]) -> Conflict | None:
+    """`current` has the same keys as `fixed` gives."""
+    wanted = fixed(item)
+    keys = (key for key in {**wanted, **current} if wanted.get(key) != current.get(key))
+    differences = tuple(Difference(key, current.get(key), wanted.get(key)) for key in keys)
+    return Conflict(item, differences) if differences else None
+
+
+def fixed(item: Exchange | Queue) -> dict[str, object]:
+    """All that the broker will not change once the item exists."""
+    own = {"type": item.type, "internal": False} if isinstance(item, Exchange) else {}
+    return {"durable": True, "auto_delete": False, **own, **item.arguments}
+
+
+async def declare_or_compare(admin: Admin, item: Item) -> Conflict | None:
     """Declare an item. If it exists in another form, leave it and say how it differs."""
     try:
         await admin.declare(item)
     except Rejected as error:
         if error.code != 406 or isinstance(item, Binding):
             raise
-        difference = _read(error, item)
-        if difference.argument != TTL or difference.current == UNKNOWN:
-            return [difference]
-        # The broker names only the first difference, and a harmless one may hide others.
-        arguments = {key: value for key, value in item.arguments.items() if key != TTL}
-        if difference.current is not None:
-            arguments[TTL] = int(str(difference.current))
-        return [difference, *await declare_or_compare(admin, replace(item, arguments=arguments))]
-    return []
+        first = _read(error, item)
+        hidden = await _behind(admin, item, first)
+        return Conflict(item, (first, *(hidden.differences if hidden else ())))
+    return None
+
+
+async def _behind(admin: Admin, item: Exchange | Queue, first: Difference) -> Conflict | None:
+    """The broker names only the first difference, and a harmless one may hide others."""
+    if not first.is_ttl:
+        return None
+    arguments = {key: value for key, value in item.arguments.items() if key != TTL}
+    if first.current is not None:
+        arguments[TTL] = int(str(first.current))
+    return await declare_or_compare(admin, replace(item, arguments=arguments))
 
 
 def _read(error: Rejected, item: Exchange | Queue) -> Difference:
@@ -48,8 +81,5 @@ def _read(error: Rejected, item: Exchange | Queue) -> Difference:
     if not found:
         raise TopologyError(f"{item.name} cannot be declared: {error}")
     argument, unset, value = found.groups()
-    wanted = {"durable": "true", "auto_delete": "false", "internal": "false", **item.arguments}
-    if isinstance(item, Exchange):
-        wanted["type"] = item.type
-    current = None if unset else UNKNOWN if value is None else value
-    return Difference(argument, current, wanted.get(argument))
+    current = None if unset else _UNKNOWN if value is None else value
+    return Difference(argument, current, fixed(item).get(argument))

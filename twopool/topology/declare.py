@@ -1,11 +1,11 @@
 """Declaring what is missing, as a worker does when it starts or repairs. Nothing is deleted."""
 
-from twopool.broker.port import Admin, Binding, Queue
+from twopool.broker.port import Admin, Binding
 from twopool.config import Route
 from twopool.errors import TopologyError
 from twopool.notes import Place
 from twopool.topology import plan
-from twopool.topology.conflict import UNKNOWN, Difference, declare_or_compare
+from twopool.topology.conflict import declare_or_compare
 from twopool.topology.names import Names
 
 MIGRATE = "stop the route's workers and run `twopool declare --migrate`"
@@ -18,8 +18,8 @@ class NotReady(TopologyError):
 
 async def ensure_shared(admin: Admin, names: Names) -> None:
     for item in plan.shared(names):
-        if differences := await declare_or_compare(admin, item):
-            raise TopologyError(_conflict(item, differences, MAKE_ROOM))
+        if conflict := await declare_or_compare(admin, item):
+            raise TopologyError(f"{conflict}; {MAKE_ROOM}")
 
 
 async def ensure_route(admin: Admin, names: Names, name: str, route: Route) -> list[str]:
@@ -31,12 +31,11 @@ async def ensure_route(admin: Admin, names: Names, name: str, route: Route) -> l
         )
     warnings = []
     for item in plan.for_route(names, name, route):
-        if differences := await declare_or_compare(admin, item):
-            text = _conflict(item, differences, MIGRATE)
-            is_primary = isinstance(item, Queue) and item.name == names.queue(name, Place.PRIMARY)
-            if not (is_primary and all(map(_only_demotes, differences))):
-                raise TopologyError(text)
-            warnings.append(text)
+        if conflict := await declare_or_compare(admin, item):
+            is_primary = conflict.item.name == names.queue(name, Place.PRIMARY)
+            if not (is_primary and all(each.is_ttl for each in conflict.differences)):
+                raise TopologyError(f"{conflict}; {MIGRATE}")
+            warnings.append(f"{conflict}; for the new demote_after to apply, {MIGRATE}")
     await _subscribe(admin, name, plan.subscriptions(names, name, route))
     return warnings
 
@@ -55,13 +54,3 @@ async def _subscribe(admin: Admin, route: str, bindings: list[Binding]) -> None:
     if missing:
         exchanges = ", ".join(sorted(missing))
         raise NotReady(f"route {route} binds an exchange that does not exist yet: {exchanges}")
-
-
-def _only_demotes(difference: Difference) -> bool:
-    return difference.argument == plan.TTL and difference.current != UNKNOWN
-
-
-def _conflict(item: plan.Item, differences: list[Difference], way_out: str) -> str:
-    assert not isinstance(item, Binding)
-    kind = type(item).__name__.lower()
-    return f"{kind} {item.name}: {'; '.join(map(str, differences))}; {way_out}"

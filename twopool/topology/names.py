@@ -1,5 +1,6 @@
 """The only place that spells the name of an exchange or a queue. Names are a stored format."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,6 +47,18 @@ class Names:
     def holding(self, route: str, place: Place) -> str:
         """The queue that stands in for one that is being replaced."""
         return f"{self.queue(route, place)}.holding"
+
+    @property
+    def lock(self) -> str:
+        """An exclusive queue, held by the one command that may change the namespace."""
+        return f"{self.namespace}.lock"
+
+    def route_of(self, name: str) -> str | None:
+        """The route that a queue, a holding queue or a marker is named for."""
+        places = "|".join(Place)
+        shape = rf"{self.namespace}\.([^.]+)\.(?:(?:{places})(?:\.holding)?|migrating)"
+        found = re.fullmatch(shape, name)
+        return found[1] if found else None
 
     def key(self, route: str, place: Place) -> str:
         """The routing key that takes a message from the namespace's exchange to a queue."""

@@ -1,0 +1,28 @@
+"""The requests that take topology away. Only operators' commands make them, never a worker."""
+
+from twopool.broker.port import Binding
+from twopool.broker.session import RabbitSession
+
+
+async def unbind(session: RabbitSession, binding: Binding) -> None:
+    async with session.channel() as channel:
+        await channel.queue_unbind(
+            binding.queue, binding.exchange, binding.key, arguments=dict(binding.arguments)
+        )
+
+
+async def delete_queue(session: RabbitSession, name: str) -> None:
+    """With all that it holds: a quorum queue has no "only if empty"."""
+    async with session.channel() as channel:
+        await channel.queue_delete(name)
+
+
+async def delete_exchange(session: RabbitSession, name: str) -> None:
+    async with session.channel() as channel:
+        await channel.exchange_delete(name)
+
+
+async def hold_lock(session: RabbitSession, name: str) -> None:
+    """Own an exclusive queue until this connection ends. `Rejected` 405 if another one does."""
+    async with session.channel() as channel:
+        await channel.queue_declare(name, exclusive=True, arguments={"x-queue-type": "classic"})
