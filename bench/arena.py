@@ -1,0 +1,44 @@
+"""The private broker, and what a scene may put between it and a contestant."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import trustme
+from yarl import URL
+
+from tests.support.proxy import Proxy
+from twopool.testing.node import Node, Tls, throwaway_node
+from twopool.testing.processes import LOOPBACK, scratch_folder
+
+Link = Literal["direct", "tls", "delayed"]
+ROUND_TRIP_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class Arena:
+    node: Node
+    authority: Path
+    processes: list[psutil.Process]  # the broker's; none if it runs in a container
+
+    def through(self, link: Link, url: str, stack: ExitStack) -> str:
+        if link == "tls":
+            return str(URL(url).with_scheme("amqps").with_port(self.node.tls_port))
+        if link == "delayed":
+            return str(stack.enter_context(Proxy(url, delay=ROUND_TRIP_SECONDS / 2)).url)
+        return url
+
+
+@contextmanager
+def open_arena() -> Iterator[Arena]:
+    authority = trustme.CA()
+    issued = authority.issue_cert(LOOPBACK)
+    tls = Tls(issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes())
+    with scratch_folder() as folder, throwaway_node(tls=tls) as node:
+        authority.cert_pem.write_to_path(folder / "authority.pem")
+        started = psutil.Process().children(recursive=True)
+        erlang = [process for process in started if process.name().startswith("beam")]
+        yield Arena(node, folder / "authority.pem", erlang)

@@ -1,0 +1,217 @@
+"""Every scene, the most important first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from bench import footprint, throughput, waits
+from bench.arena import Link
+from bench.entrants import (
+    AIO_PIKA,
+    AIO_PIKA_TWO,
+    BARE,
+    CELERY,
+    CELERY_TWO,
+    DRAMATIQ,
+    EXPERTS,
+    FASTEST,
+    FASTSTREAM,
+    PEERS,
+    SLOWER,
+    TASKIQ,
+    TWOPOOL,
+    Entrant,
+)
+from bench.job import Job, Letter
+from bench.results import Figures
+from bench.throughput import drain
+from bench.trial import Trial
+
+
+@dataclass(frozen=True)
+class Scene:
+    name: str
+    title: str
+    measure: Callable[[Trial], Figures]
+    cast: tuple[Entrant, ...]
+    extras: tuple[Entrant, ...] = ()  # only with --full, or when named
+    job: Job = field(default_factory=Job)
+    link: Link = "direct"
+
+
+def _slow(toml: str = "", **changes: object) -> Job:
+    """A 10 ms handler in 20 slots, which twopool's defaults split into 16 and 4."""
+    return replace(Job(handler="scripted", slots=20, toml=toml), **changes)  # type: ignore[arg-type]
+
+
+def _retry_every(delay: str) -> str:
+    return f'retry = {{ attempts = 100000, first = "{delay}", factor = 1, jitter = 0 }}'
+
+
+def _variation(name: str, title: str, job: Job, most: int = 10**6, link: Link = "direct") -> Scene:
+    return Scene(name, f"Drain: {title}", partial(drain, most=most), FASTEST, SLOWER, job, link)
+
+
+_REJECTING = AIO_PIKA.plus("reject", job={"reject": True})
+_FEWER_RETRIES = {"dramatiq": 3000, "faststream": 8000, "celery": 2000, "taskiq": 4500}
+_FOLDING = 'kind = "reference"\nbuffer = { size = 500, idle = "10ms" }'
+_BATCHES = {"batch": True, "toml": 'buffer = { size = 500, idle = "10ms" }'}
+_OTHERS = (*PEERS, CELERY_TWO)
+
+HEADLINES = [
+    Scene(
+        "drain",
+        "Drain a full queue with an empty handler",
+        drain,
+        (TWOPOOL, TWOPOOL.plus("scraped", scraped=True), *PEERS, BARE),
+    ),
+    Scene(
+        "publish",
+        "Publish with confirms, 250 in flight for async clients",
+        throughput.publish,
+        (TWOPOOL, TWOPOOL.plus("many", job={"publisher": "many"}), *PEERS, BARE),
+    ),
+    Scene(
+        "retry",
+        "Each message fails once and returns after 1 s",
+        partial(throughput.retry, counts=_FEWER_RETRIES),
+        (TWOPOOL, _REJECTING, *PEERS),
+        job=Job(handler="scripted"),
+    ),
+]
+
+BACKLOGS = [
+    Scene("idle", "Fresh wait on an idle worker", waits.idle, FASTEST, SLOWER, _slow()),
+    Scene(
+        "backlog",
+        "Fresh wait while 5,000 messages keep failing and return after 1 s",
+        partial(waits.backlog, letter=Letter("fail", "retried")),
+        (TWOPOOL, *EXPERTS, *PEERS),
+        job=_slow(_retry_every("1s")),
+    ),
+    Scene(
+        "backlog-500k",
+        "Fresh wait while 500,000 messages keep failing",
+        partial(waits.backlog, letter=Letter("fail", "retried"), count=500_000),
+        (TWOPOOL,),
+        (AIO_PIKA_TWO, *_OTHERS),
+        _slow(_retry_every("1s")),
+    ),
+    Scene(
+        "storm",
+        "Fresh wait while 5,000 retries fail at once and return after 125 ms",
+        partial(waits.backlog, letter=Letter("fail-at-once", "retried")),
+        (TWOPOOL, AIO_PIKA_TWO),
+        _OTHERS,
+        _slow(_retry_every("125ms"), delay=0.125),
+    ),
+    Scene(
+        "scheduled",
+        "Fresh wait while 100,000 scheduled messages fall due",
+        partial(waits.scheduled, count=100_000),
+        (TWOPOOL, AIO_PIKA_TWO),
+        _OTHERS,
+        _slow(delay=4),
+    ),
+    Scene(
+        "downtime",
+        'Fresh wait as a worker starts on 5,000 old messages; `demote_after = "2s"`',
+        waits.downtime,
+        (TWOPOOL, AIO_PIKA_TWO),
+        _OTHERS,
+        _slow(f"primary = {{ demote_after = {waits.DEMOTE_AFTER} }}"),
+    ),
+    Scene(
+        "outage",
+        "Fresh wait just after 3 s in which every run hung for its 0.5 s timeout; breaker demoting",
+        waits.outage,
+        (TWOPOOL, AIO_PIKA_TWO),
+        _OTHERS,
+        _slow('timeout = 0.5\nbreaker = { failures = 20, cooldown = 1, overflow = "demote" }'),
+    ),
+    Scene(
+        "neighbour",
+        "Fresh wait while another route of the worker hangs in all its slots",
+        waits.neighbour,
+        (TWOPOOL, TWOPOOL.plus("def", job={"plain": True})),
+        (AIO_PIKA_TWO, *_OTHERS),
+        _slow(routes=2),
+    ),
+]
+
+HANDLERS = [
+    Scene(
+        "plain",
+        "Drain with a plain `def` handler",
+        drain,
+        (replace(TWOPOOL, pace=30_000), DRAMATIQ),
+        (CELERY,),
+        Job(plain=True),
+    ),
+    Scene(
+        "typed",
+        "Drain with a pydantic model as the body",
+        drain,
+        (TWOPOOL, FASTSTREAM),
+        job=Job(handler="typed"),
+    ),
+    Scene(
+        "buffers",
+        "Drain in batches, folding 100 keys or all-distinct ones, and with a window in Redis",
+        drain,
+        (
+            TWOPOOL,
+            TWOPOOL.plus("batch", job=_BATCHES),
+            TWOPOOL.plus("fold", job={"toml": _FOLDING + '\ndedup = { key = "json:sku" }'}),
+            TWOPOOL.plus("fold-distinct", job={"toml": _FOLDING}),
+            TWOPOOL.plus("redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=18_000),
+            AIO_PIKA,
+        ),
+    ),
+    Scene(
+        "sqlite",
+        "Write to SQLite, a transaction for each message or for each batch of 500",
+        drain,
+        (replace(TWOPOOL, pace=1500), TWOPOOL.plus("batch", job=_BATCHES, pace=40_000)),
+        job=Job(handler="sqlite"),
+    ),
+    Scene(
+        "publish-sync",
+        "Publish with confirms from one thread, a message at a time",
+        throughput.publish,
+        (TWOPOOL, DRAMATIQ, DRAMATIQ.plus("classic", job={"classic": True})),
+        (CELERY,),
+        Job(publisher="sync"),
+    ),
+]
+
+FOOTPRINT = [
+    Scene("footprint", "An idle worker", footprint.idle_worker, (TWOPOOL,), PEERS),
+    Scene("help", "`--help`", footprint.help_text, (TWOPOOL,), (DRAMATIQ, CELERY, TASKIQ)),
+]
+
+VARIATIONS = [
+    _variation("10b", "bodies of 10 B", Job(size=10)),
+    _variation("10kb", "bodies of 10 KB", Job(size=10_000), most=20_000),
+    _variation("1mb", "bodies of 1 MB", Job(size=1_000_000), most=400),
+    _variation("headers", "30 headers", Job(headers=30), most=60_000),
+    _variation("tls", "over TLS", Job(), link="tls"),
+    _variation("routes", "50 routes in one worker", Job(routes=50), most=80_000),
+    _variation("delay", "2 ms added to each round trip", Job(), most=60_000, link="delayed"),
+    _variation(
+        "slots",
+        "1,000 slots of 50 ms jobs",
+        _slow("primary = { concurrency = 1000 }", slots=1000, work_seconds=0.05),
+        most=36_000,
+    ),
+    Scene("10x", "Drain: ten times as many", partial(drain, times=10), (TWOPOOL,), PEERS),
+]
+
+GROUPS = {
+    "headlines": HEADLINES,
+    "backlogs": BACKLOGS,
+    "handlers": HANDLERS,
+    "at-rest": FOOTPRINT,
+    "variations": VARIATIONS,
+}
+SCENES = {scene.name: scene for group in GROUPS.values() for scene in group}

@@ -1,0 +1,79 @@
+"""A scene's standings as a Markdown table, for the terminal and the docs alike."""
+
+from bench.results import Entry, Standings, median, values, was_cut_off
+
+TIE_MS = 5
+LABELS = {  # the first that a scene has is its main figure
+    "rate": "messages/s",
+    "cpu": "CPU µs each",
+    "broker_cpu": "broker CPU µs each",
+    "messages": "messages",
+    "p99": "p99 wait, ms",
+    "p50": "median wait, ms",
+    "others": "other runs/s",
+    "memory": "memory, MB",
+    "idle_cpu": "CPU, %",
+    "answer": "ms",
+}
+
+
+def number(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def metrics_of(standings: Standings) -> list[str]:
+    first_rounds = [entry["rounds"][0] for entry in standings.values()]
+    return [metric for metric in LABELS if all(metric in figures for figures in first_rounds)]
+
+
+def _ratios(entry: Entry, standings: Standings) -> dict[str, str]:
+    """Against the best peer in each figure, or else against the first row."""
+    peers = [other for other in standings.values() if other["role"] == "peer"]
+    rivals, whom = (peers, "best peer") if peers else ([*standings.values()][:1], "first row")
+    rate = max(median(rival, "rate") for rival in rivals)
+    cpu = min(median(rival, "cpu") for rival in rivals)
+    return {
+        f"rate / {whom}": f"{median(entry, 'rate') / rate:.2f}" if rate else "",
+        f"CPU / {whom}": f"{median(entry, 'cpu') / cpu:.2f}" if cpu else "",
+    }
+
+
+def _gaps(name: str, standings: Standings, idle: Standings) -> dict[str, str]:
+    wait = median(standings[name], "p99")
+    calm = idle.get(name.partition("+")[0])
+    gaps = {"p99 over idle, ms": f"{wait - median(calm, 'p99'):+,.1f}" if calm else ""}
+    if "twopool" in standings and standings[name]["role"] == "peer":
+        gap = wait - median(standings["twopool"], "p99")
+        gaps["beside twopool"] = "tie" if abs(gap) <= TIE_MS else "behind" if gap > 0 else "ahead"
+    return gaps
+
+
+def _row(name: str, standings: Standings, idle: Standings) -> dict[str, str]:
+    entry = standings[name]
+    main, *others = metrics_of(standings)
+    rounds = values(entry, main)
+    row = {
+        "": name + (" (cut off)" if was_cut_off(entry) else ""),
+        LABELS[main]: number(median(entry, main)),
+        "range": f"{number(min(rounds))} to {number(max(rounds))}",
+    }
+    row |= {LABELS[metric]: number(median(entry, metric)) for metric in others}
+    if main == "rate" and len(standings) > 1:
+        row |= _ratios(entry, standings)
+    if main == "p99" and standings is not idle:
+        row |= _gaps(name, standings, idle)
+    return row
+
+
+def table(standings: Standings, idle: Standings) -> str:
+    rows = [_row(name, standings, idle) for name in standings]
+    columns = list(dict.fromkeys(column for row in rows for column in row if row[column]))
+    widths = [max(len(column), *(len(row.get(column, "")) for row in rows)) for column in columns]
+
+    def line(cells: list[str]) -> str:
+        figures = map(str.rjust, cells[1:], widths[1:])
+        return f"| {' | '.join([cells[0].ljust(widths[0]), *figures])} |"
+
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    body = ([row.get(column, "") for column in columns] for row in rows)
+    return "\n".join(map(line, [columns, rule, *body]))

@@ -1,0 +1,197 @@
+"""One measurement of one contestant, on a vhost and in a folder of its own."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.request import urlopen
+
+import psutil
+
+from bench.arena import Arena, Link
+from bench.bare import BareClient, Sample
+from bench.entrants import Entrant
+from bench.job import KEY, SENT, SERIAL, Job, Letter
+from bench.probe import DONE, Probe
+from tests.support.redis_server import RedisServer
+from twopool.testing.processes import LOOPBACK, reserved_port, scratch_folder, tethered
+
+ROOT = Path(__file__).parents[1]
+PATIENCE = 60
+POLL_SECONDS = 0.005
+SCRAPE_SECONDS = 0.25
+FRESH_PER_SECOND = 100
+DISTINCT_KEYS = 100
+
+
+class TrialError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Reading:
+    time: float
+    done: int
+    cpu: float
+    broker_cpu: float
+
+
+def _cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+class Trial:
+    def __init__(
+        self, arena: Arena, entrant: Entrant, job: Job, link: Link, scale: float, stack: ExitStack
+    ) -> None:
+        self.entrant = entrant
+        self.scale = scale  # of every count and length of time: 1, or less for a quick run
+        self._arena = arena
+        self._folder = stack.enter_context(scratch_folder())
+        url = stack.enter_context(arena.node.vhost())
+        self._vhost = url.rpartition("/")[2]
+        self.client = stack.enter_context(closing(BareClient(url)))
+        self.probe = stack.enter_context(closing(Probe(str(self._folder))))
+        self.job = replace(
+            job,
+            url=arena.through(link, url, stack),
+            folder=str(self._folder),
+            http=f"{LOOPBACK}:{stack.enter_context(reserved_port())}" if entrant.scraped else "",
+            dedup_url=self._start_redis(stack) if entrant.redis else "",
+            **entrant.job,
+        )
+        self._running = stack.enter_context(ExitStack())
+        self._started: list[subprocess.Popen[bytes]] = []
+
+    def _start_redis(self, stack: ExitStack) -> str:
+        server = RedisServer(stack.enter_context(reserved_port()), self._folder)
+        server.start()
+        stack.callback(server.kill)
+        return str(server.url)
+
+    def _launch(self, *arguments: str) -> subprocess.Popen[bytes]:
+        inherited = {key: text for key, text in os.environ.items() if "TWOPOOL_" not in key}
+        own = {"PYTHONPATH": str(ROOT), "SSL_CERT_FILE": str(self._arena.authority)}
+        command = [sys.executable, "-m", "bench.contestants", self.entrant.module, *arguments]
+        env = inherited | own | self.job.environment()
+        with (self._folder / "output").open("ab") as output:
+            process = tethered(command, env=env, cwd=self._folder, stdout=output, stderr=output)
+            return self._running.enter_context(process)
+
+    def failure(self, what: str) -> TrialError:
+        output = (self._folder / "output").read_text(errors="replace")
+        return TrialError(f"{what}\n{output[-2000:]}".strip())
+
+    def capture(self, letter: Letter) -> list[Sample]:
+        """Have the contestant's own client send one message a route, and take them back."""
+        if self._launch("sample", letter.do, letter.lane).wait(PATIENCE):
+            raise self.failure("its client failed")
+        taken = map(self.client.take, self._queues())
+        samples = [sample for sample in taken if sample]
+        if len(samples) != self.job.routes or any(b"x-death" in s.properties for s in samples):
+            raise self.failure("its sample messages are not where they were sent")
+        return samples
+
+    def _queues(self) -> list[str]:
+        return [queue["name"] for queue in self._arena.node.api("GET", "queues", self._vhost)]
+
+    def fill(self, samples: list[Sample], count: int) -> None:
+        """Replay the samples in turn, each time with a new id."""
+        forms = [(sample.encoder(), sample.body) for sample in samples]
+        serial, key = SERIAL.encode(), KEY.encode()
+
+        def replay(number: int) -> bytes:
+            encode, body = forms[number % len(forms)]
+            body = body.replace(serial, b"%010d" % number, 1)
+            return encode(body.replace(key, b"%04d" % (number % DISTINCT_KEYS), 1))
+
+        self.client.fill(map(replay, range(count)))
+
+    def stream(self, sample: Sample, seconds: float) -> list[int]:
+        """Send timed messages at a steady rate, whatever becomes of them. Returns when."""
+        encode, begin, sent = sample.encoder(), time.monotonic(), []
+        for number in range(int(seconds * FRESH_PER_SECOND)):
+            time.sleep(max(0, begin + number / FRESH_PER_SECOND - time.monotonic()))
+            sent.append(time.monotonic_ns())
+            self.client.publish(encode(sample.body.replace(SENT.encode(), b"%018d" % sent[-1])))
+        return sent
+
+    def start_worker(self) -> None:
+        self._started = [self._launch("work", pool) for pool in self.entrant.pools]
+        if self.job.http:
+            self._running.enter_context(_scraping(f"http://{self.job.http}/metrics"))
+
+    def start_publisher(self) -> None:
+        self._started = [self._launch("publish")]
+
+    def stop(self) -> None:
+        """A kill, so that whatever was not acknowledged returns to its queue."""
+        self._started = []
+        self._running.close()
+
+    def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if any(process.poll() is not None for process in self._started):
+                raise self.failure("its process exited")
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def expect(self, what: str, condition: Callable[[], object]) -> None:
+        if not self.within(PATIENCE, condition):
+            raise self.failure(f"waited {PATIENCE} s for {what}")
+
+    def await_consumer(self, sample: Sample) -> None:
+        self.expect("a consumer", lambda: self.client.inspect(sample.queue)[1])
+
+    def verify_empty(self) -> None:
+        """Handled is not enough: every message must have been acknowledged too."""
+        time.sleep(self.entrant.last_ack)
+        self.stop()
+        for queue in self._queues():
+            self.expect("its consumers to go", lambda: not self.client.inspect(queue)[1])  # noqa: B023
+            if left := self.client.inspect(queue)[0]:
+                raise self.failure(f"it left {left} messages in {queue}")
+
+    @property
+    def done(self) -> int:
+        return self.probe.cells[DONE]
+
+    def _processes(self) -> list[psutil.Process]:
+        parents = [psutil.Process(process.pid) for process in self._started]
+        return parents + [child for parent in parents for child in parent.children(recursive=True)]
+
+    def read(self) -> Reading:
+        now, done = time.monotonic(), self.done
+        cpu = _cpu_seconds(self._processes()), _cpu_seconds(self._arena.processes)
+        return Reading(now, done, *cpu)
+
+    def megabytes(self) -> float:
+        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+
+
+@contextmanager
+def _scraping(address: str) -> Iterator[None]:
+    over, answers = threading.Event(), []
+
+    def scrape() -> None:
+        while not over.wait(SCRAPE_SECONDS):
+            with suppress(OSError), urlopen(address, timeout=5) as response:  # not listening yet
+                answers.append(len(response.read()))
+
+    scraper = threading.Thread(target=scrape)
+    scraper.start()
+    try:
+        yield
+    finally:
+        over.set()
+        scraper.join()
+    if not answers:
+        raise TrialError("/metrics never answered")

@@ -1,0 +1,104 @@
+"""Measurements of how long a fresh message waits, from its publish to the start of its handler."""
+
+import math
+import time
+
+from bench.bare import Sample
+from bench.job import Letter
+from bench.probe import FAILED, OUTAGE
+from bench.results import Figures
+from bench.trial import Trial
+
+SECONDS = 3
+CUT_OFF = 3
+DEMOTE_AFTER = 2
+BACKLOG = 5000
+TIMED = Letter("timed")
+
+
+def _waits(trial: Trial, sent: list[int]) -> Figures:
+    """A message that is still waiting at the cut-off counts with its wait so far."""
+    finished = trial.within(CUT_OFF, lambda: trial.probe.starts().keys() >= set(sent))
+    starts, now = trial.probe.starts(), time.monotonic_ns()
+    waits = sorted((starts.get(moment, now) - moment) / 1e6 for moment in sent)
+    return {
+        "p99": waits[math.ceil(0.99 * len(waits)) - 1],
+        "p50": waits[len(waits) // 2],
+        "cut_off": not finished,
+    }
+
+
+def _measure(trial: Trial, fresh: Sample) -> Figures:
+    """The other runs show that the backlog was really at work meanwhile."""
+    cells, seconds = trial.probe.cells, SECONDS * trial.scale
+    before = trial.done + cells[FAILED] - len(trial.probe.starts())
+    sent = trial.stream(fresh, seconds)
+    others = trial.done + cells[FAILED] - len(trial.probe.starts()) - before
+    return {"others": max(others, 0) / seconds, "memory": trial.megabytes()} | _waits(trial, sent)
+
+
+def _warm_up(trial: Trial, fresh: Sample) -> None:
+    trial.start_worker()
+    trial.await_consumer(fresh)
+    sent = trial.stream(fresh, 0.3)
+    trial.expect("the first messages", lambda: sent[-1] in trial.probe.starts())
+
+
+def idle(trial: Trial) -> Figures:
+    [fresh] = trial.capture(TIMED)
+    _warm_up(trial, fresh)
+    return _measure(trial, fresh)
+
+
+def backlog(trial: Trial, letter: Letter, count: int = BACKLOG) -> Figures:
+    """The backlog starts in the queue to which the contestant's retries return."""
+    [fresh] = trial.capture(TIMED)
+    trial.fill(trial.capture(letter), int(count * trial.scale))
+    trial.start_worker()
+    trial.expect("the first failure", lambda: trial.probe.cells[FAILED])
+    trial.await_consumer(fresh)
+    trial.stream(fresh, trial.job.delay + 0.2)  # until the first failures are back
+    return _measure(trial, fresh)
+
+
+def scheduled(trial: Trial, count: int) -> Figures:
+    [fresh] = trial.capture(TIMED)
+    later = trial.capture(Letter("work", "scheduled"))
+    _warm_up(trial, fresh)
+    trial.fill(later, int(count * trial.scale))
+    before = trial.done + 1  # the last of the warm-up may still have been running
+    trial.expect("the first to fall due", lambda: trial.done > before)
+    return _measure(trial, fresh)
+
+
+def downtime(trial: Trial) -> Figures:
+    [fresh] = trial.capture(TIMED)
+    trial.fill(trial.capture(Letter()), int(BACKLOG * trial.scale))
+    time.sleep(DEMOTE_AFTER + 0.5)
+    trial.start_worker()
+    trial.await_consumer(fresh)
+    return _measure(trial, fresh)
+
+
+def outage(trial: Trial) -> Figures:
+    """Only messages sent in the second after the first success count."""
+    [fresh] = trial.capture(TIMED)
+    _warm_up(trial, fresh)
+    trial.probe.cells[OUTAGE] = 1
+    trial.stream(fresh, SECONDS)
+    trial.probe.cells[OUTAGE] = 0
+    repaired = time.monotonic_ns()
+    sent = trial.stream(fresh, trial.job.timeout + 1.2)
+    starts = [start for start in trial.probe.starts().values() if start > repaired]
+    if not starts:
+        raise trial.failure("nothing ran after the outage")
+    success = min(starts) + trial.job.work_seconds * 1e9
+    return _waits(trial, [moment for moment in sent if 0 <= moment - success <= 1e9])
+
+
+def neighbour(trial: Trial) -> Figures:
+    fresh, _ = trial.capture(TIMED)
+    _, hanging = trial.capture(Letter("hang"))
+    _warm_up(trial, fresh)
+    trial.fill([hanging], 200)
+    return _measure(trial, fresh)

@@ -1,0 +1,90 @@
+"""What every contestant's handlers and publishers do, so that all do the same."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from bench.job import Job, Payload, payload
+from bench.probe import DONE, FAILED, OUTAGE, Probe
+
+IN_FLIGHT = 250
+HANG_SECONDS = 3600
+
+job = Job.from_environment()
+probe = Probe(job.folder)
+cells = probe.cells
+_failed_once: set[str] = set()
+
+
+class DownstreamError(Exception):
+    pass
+
+
+def _begin(data: Payload) -> tuple[float, bool]:
+    """How long this run takes, and whether it then succeeds."""
+    if cells[OUTAGE]:
+        return job.timeout + 0.01, False
+    match data["do"]:
+        case "timed":
+            probe.record_wait(int(data["sent"]))
+        case "fail":
+            return job.work_seconds, False
+        case "fail-at-once":
+            return 0, False
+        case "fail-once":
+            again = data["id"] in _failed_once
+            _failed_once.add(data["id"])
+            return 0, again
+        case "hang":
+            return HANG_SECONDS, False
+    return job.work_seconds, True
+
+
+def _end(succeeds: bool) -> None:
+    cells[DONE if succeeds else FAILED] += 1
+    if not succeeds:
+        raise DownstreamError("the downstream is broken")
+
+
+def _scripted(data: Payload) -> None:
+    seconds, succeeds = _begin(data)
+    if seconds:
+        time.sleep(seconds)
+    _end(succeeds)
+
+
+async def _scripted_async(data: Payload) -> None:
+    seconds, succeeds = _begin(data)
+    if seconds:
+        await asyncio.sleep(seconds)
+    _end(succeeds)
+
+
+def _empty(data: object) -> None:
+    cells[DONE] += 1
+
+
+async def _empty_async(data: object) -> None:
+    cells[DONE] += 1
+
+
+handle = _scripted if job.handler == "scripted" else _empty
+handle_async = _scripted_async if job.handler == "scripted" else _empty_async
+
+
+def keep_publishing(send: Callable[[Payload], object]) -> None:
+    data = payload(job.size)
+    while True:
+        send(data)
+        cells[DONE] += 1
+
+
+async def keep_publishing_async(send: Callable[[Payload], Awaitable[object]]) -> None:
+    data = payload(job.size)
+
+    async def one_after_another() -> None:
+        while True:
+            await send(data)
+            cells[DONE] += 1
+
+    await asyncio.gather(*(one_after_another() for _ in range(IN_FLIGHT)))
