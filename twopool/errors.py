@@ -9,6 +9,9 @@ class TwopoolError(Exception):
 
     exit_status = 1
 
+    published = 0
+    """From `publish_many`: this many items at the front are confirmed. The next may be too."""
+
 
 class ConfigError(TwopoolError, ValueError):
     """A setting, an argument or a handler is wrong. Nothing was sent to the broker."""

@@ -1,6 +1,17 @@
 """twopool's own headers: what it notes on a message as it travels. They are a stored format."""
 
+import math
 from enum import StrEnum
+from typing import Any, NamedTuple, Self, get_args
+
+from twopool.wire import tables
+from twopool.wire.tables import Entry
+
+LONGEST_TEXT = 4096  # bytes; it keeps the notes well inside one frame
+LARGEST_NUMBER = 253_402_300_799_000  # the end of the year 9999, in Unix milliseconds
+
+_LEVEL = "twopool-wait-"
+LEVEL_PREFIX = _LEVEL.encode()
 
 
 class Place(StrEnum):
@@ -12,6 +23,105 @@ class Place(StrEnum):
     PARKED = "parked"
 
 
+class Reason(StrEnum):
+    """Why a message was parked."""
+
+    EXHAUSTED = "exhausted"
+    REJECTED = "rejected"
+    INVALID = "invalid"
+    EXPIRED = "expired"
+    CRASHED = "crashed"
+
+
 def level_header(level: int) -> str:
     """Set to 1 on a message that must wait in this level of the ladder."""
-    return f"twopool-wait-{level:02}"
+    return f"{_LEVEL}{level:02}"
+
+
+class Notes(NamedTuple):
+    """Each field is a header: `routing_key` is `twopool-routing-key`. Times are Unix ms."""
+
+    # What any producer may set.
+    sent: int | None = None
+    due: int | None = None
+    delay: int | None = None
+    expires: int | None = None
+    key: str | None = None
+    pool: str | None = None
+    # What the message came with, and a copy cannot carry in its usual place.
+    exchange: str | None = None
+    routing_key: str | None = None
+    user_id: str | None = None
+    expiration: str | None = None
+    cc: str | None = None  # as JSON
+    packed: int | None = None  # the body begins with this many bytes of properties
+    # Its history.
+    attempts: int | None = None  # spent
+    error: str | None = None
+    first_failed: int | None = None
+    last_failed: int | None = None
+    crashes: int | None = None  # returns from the suspect queue
+    reason: str | None = None
+    parked: int | None = None
+    # How it must run next.
+    batch: int | None = None  # the largest batch that it may join
+    stamp: str | None = None
+    again: int | None = None  # it repairs a run that may have overwritten newer data
+
+    @classmethod
+    def read(cls, entries: list[Entry]) -> tuple[Self, list[str]]:
+        """The notes, and the fields that held nonsense and are left unset."""
+        values: dict[str, Any] = {}
+        for header, raw in entries:
+            name, parse = _FIELDS[header]
+            values[name] = parse(raw)
+        return cls(**values), [name for name, value in values.items() if value is None]
+
+    def entries(self) -> list[Entry]:
+        pairs = zip(_FIELDS, self, strict=True)
+        return [(header, tables.write(value)) for header, value in pairs if value is not None]
+
+    def afresh(self) -> "Notes":
+        """As for a replay: where the message came from stays, and its history goes."""
+        return Notes(
+            expires=self.expires,
+            key=self.key,
+            exchange=self.exchange,
+            routing_key=self.routing_key,
+            user_id=self.user_id,
+            expiration=self.expiration,
+            cc=self.cc,
+        )
+
+
+def header_name(field: str) -> str:
+    return "twopool-" + field.replace("_", "-")
+
+
+def number(value: object) -> int | None:
+    """Some clients can only send numbers as floats or as text."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        whole = math.ceil(float(value))
+    except (ValueError, OverflowError):
+        return None
+    return max(whole, 0) if whole <= LARGEST_NUMBER else None
+
+
+def _read_number(raw: bytes) -> int | None:
+    return number(tables.read(raw))
+
+
+def _read_text(raw: bytes) -> str | None:
+    if raw[:1] in b"Sx":
+        return tables.text(raw[5:]) if len(raw) - 5 <= LONGEST_TEXT else None
+    value = tables.read(raw)
+    return str(value) if isinstance(value, int | float) else None
+
+
+_FIELDS = {
+    header_name(name).encode(): (name, _read_number if int in get_args(kind) else _read_text)
+    for name, kind in Notes.__annotations__.items()
+}
+HEADERS = frozenset(_FIELDS)

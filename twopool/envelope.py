@@ -1,0 +1,145 @@
+"""A delivery taken apart into the message that was sent and twopool's notes, and put together."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple, Self
+
+from twopool.notes import HEADERS, LEVEL_PREFIX, Notes, level_header, number
+from twopool.wire import frames, tables
+from twopool.wire.frames import Delivery
+from twopool.wire.properties import PERSISTENT, Properties, has_expiration
+from twopool.wire.tables import Entry, Malformed
+
+# The broker adds its own headers at each hop, and a consumer must still be able to read them.
+ROOM = frames.room_for_properties() - 8192
+
+_HISTORY = (b"x-death", b"x-delivery-count", b"x-acquired-count")
+_HISTORY_PREFIXES = (b"x-first-death-", b"x-last-death-", LEVEL_PREFIX)
+_ANY_NOTE = re.compile(rb"twopool-(?!sent)").search
+_SET = tables.write(1)
+
+
+def is_plain(delivery: Delivery) -> bool:
+    """Whether a delivery can run unopened: a first one, with no deadline and nothing noted."""
+    properties = delivery.properties
+    return not (delivery.redelivered or has_expiration(properties) or _ANY_NOTE(properties))
+
+
+class Demotion(NamedTuple):
+    """The broker moved the message out of the primary queue, because one of two TTLs ran out."""
+
+    at_ms: int  # no later than this
+    own_ttl_ms: int
+
+
+@dataclass(slots=True)
+class Envelope:
+    properties: Properties
+    body: bytes
+    notes: Notes
+    nonsense: list[str] = field(default_factory=list)  # the notes that could not be read
+    returns: int = 0  # how often the broker took this delivery back
+    ttl_ms: int | None = None  # the producer's expiration, if it was still running
+    demotion: Demotion | None = None
+
+    @classmethod
+    def open(cls, delivery: Delivery, primary_queue: str | None = None) -> Self:
+        """Given the route's `primary_queue`, also undo what being moved out of it changed."""
+        try:
+            properties = Properties.parse(delivery.properties)
+        except Malformed:
+            properties = Properties()
+        noted, history = _take_headers(properties)
+        envelope = cls(properties, delivery.body, *Notes.read(noted))
+        if delivery.redelivered:
+            envelope.returns = number(tables.read(history.get(b"x-delivery-count", b"V"))) or 1
+        if envelope.notes.packed is not None:
+            envelope._unpack(envelope.notes.packed)
+        if envelope.notes.routing_key is None:
+            envelope._note_origin(delivery, _death(history, primary_queue))
+        envelope._note_what_must_move()
+        return envelope
+
+    def seal(self, notes: Notes, levels: tuple[int, ...] = ()) -> tuple[bytes, bytes]:
+        """The properties and body of a copy that carries these notes through these levels."""
+        marks = [(level_header(level).encode(), _SET) for level in levels]
+        fields = self.properties.fields | {"delivery_mode": PERSISTENT}
+        sealed = Properties(fields, self.properties.headers + notes.entries() + marks).encode()
+        if len(sealed) <= ROOM:
+            return sealed, self.body
+        # With no room for more headers, the properties travel at the front of the body.
+        packed = self.properties.encode()
+        noted = notes._replace(packed=len(packed)).entries()
+        return Properties(fields, noted + marks).encode(), packed + self.body
+
+    def _unpack(self, size: int) -> None:
+        self.notes = self.notes._replace(packed=None)
+        if size <= len(self.body):
+            with suppress(Malformed):
+                self.properties = Properties.parse(self.body[:size])
+                self.body = self.body[size:]
+                _take_headers(self.properties)
+
+    def _note_origin(self, delivery: Delivery, death: dict[str, Any]) -> None:
+        exchange, key = delivery.exchange, delivery.routing_key
+        match death:
+            case {"exchange": str(exchange), "routing-keys": [str() | bytes() as first, *_]}:
+                key = first if isinstance(first, str) else tables.text(first)
+        self.notes = self.notes._replace(exchange=exchange, routing_key=key)
+        match death:
+            case {"reason": "expired", "time": datetime() as at, "original-expiration": str(ttl)}:
+                self.notes = self.notes._replace(expiration=ttl)
+                # The broker's time is cut to whole seconds.
+                self.demotion = Demotion(int(at.timestamp() + 1) * 1000, number(ttl) or 0)
+
+    def _note_what_must_move(self) -> None:
+        """On a copy, `user_id` would be refused, `expiration` would fire and `CC` would fan out."""
+        fields, headers = self.properties.fields, self.properties.headers
+        if "user_id" in fields:
+            self.notes = self.notes._replace(user_id=tables.text(fields.pop("user_id")))
+        if "expiration" in fields:
+            self.notes = self.notes._replace(expiration=tables.text(fields.pop("expiration")))
+            self.ttl_ms = number(self.notes.expiration)
+        for entry in [entry for entry in headers if entry[0] == b"CC"]:
+            headers.remove(entry)
+            self.notes = self.notes._replace(cc=json.dumps(tables.read(entry[1]), default=repr))
+
+    def sent_fields(self) -> dict[str, Any]:
+        """The properties as the producer set them, without the headers."""
+        moved = {"user_id": self.notes.user_id, "expiration": self.notes.expiration}
+        return self.properties.read_fields() | {k: v for k, v in moved.items() if v is not None}
+
+    def sent_headers(self) -> dict[str, Any]:
+        headers = self.properties.read_headers()
+        if self.notes.key is not None:
+            headers["twopool-key"] = self.notes.key
+        if self.notes.cc is not None:
+            with suppress(ValueError, RecursionError):
+                headers["CC"] = json.loads(self.notes.cc)
+        return headers
+
+
+def _take_headers(properties: Properties) -> tuple[list[Entry], dict[bytes, bytes]]:
+    """Remove twopool's notes, and the record of past hops that would mislead on a copy."""
+    noted, history, kept = [], {}, []
+    for entry in properties.headers:
+        name = entry[0]
+        if name in HEADERS:
+            noted.append(entry)
+        elif name in _HISTORY or name.startswith(_HISTORY_PREFIXES):
+            history[name] = entry[1]
+        else:
+            kept.append(entry)
+    properties.headers = kept
+    return noted, history
+
+
+def _death(history: dict[bytes, bytes], queue: str | None) -> dict[str, Any]:
+    """The broker's record of the message's last move, if out of this queue or its stand-in."""
+    match tables.read(history.get(b"x-death", b"V")):
+        case [{"queue": str(left)} as death, *_] if queue and left.startswith(queue):
+            return dict(death)
+    return {}

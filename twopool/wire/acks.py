@@ -1,0 +1,36 @@
+"""Which delivery tags of a channel are open, and the fewest frames that settle the finished."""
+
+from twopool.wire import frames
+
+
+class Acks:
+    def __init__(self, channel: int) -> None:
+        self.open: set[int] = set()
+        self._channel = channel
+        self._oldest = 1  # no open tag is below this
+        self._newest = 0
+
+    def delivered(self, newest: int) -> None:
+        """A channel numbers its deliveries 1, 2, 3 and so on."""
+        self.open.update(range(self._newest + 1, newest + 1))
+        self._newest = newest
+
+    def ack(self, tags: list[int]) -> bytes:
+        """`multiple` covers every tag up to its own, so it stops below the oldest open one."""
+        done = self.open.intersection(tags)  # a tag settled twice would close the channel
+        self.open -= done
+        oldest = self._oldest if self.open else self._newest + 1
+        while oldest <= self._newest and oldest not in self.open:
+            oldest += 1
+        self._oldest = oldest
+
+        ahead = sorted([tag for tag in done if tag > oldest])
+        behind = done.difference(ahead)
+        together = frames.ack(self._channel, max(behind), multiple=True) if behind else b""
+        return together + b"".join([frames.ack(self._channel, tag) for tag in ahead])
+
+    def nack(self, tag: int, *, requeue: bool) -> bytes:
+        if tag not in self.open:
+            return b""
+        self.open.remove(tag)
+        return frames.nack(self._channel, tag, requeue=requeue)
