@@ -49,14 +49,18 @@ class Subscription(Protocol):
     def ended(self) -> asyncio.Future[str]:
         """Set to the cause once the broker has taken back all that was not acknowledged."""
 
+    @property
+    def held(self) -> int:
+        """How many deliveries are not settled yet."""
+
     async def set_prefetch(self, count: int) -> None:
         """Start consuming, or change the prefetch; 0 pauses. Held deliveries stay held."""
 
     def ack(self, tag: int) -> None:
         """Does nothing once the subscription has ended."""
 
-    def dead_letter(self, tag: int) -> None:
-        """Have the broker itself move a delivery one queue towards the parked one."""
+    def nack(self, tag: int, *, requeue: bool) -> None:
+        """Unless it is requeued, the broker moves it one queue towards the parked one."""
 
     async def close(self) -> None: ...
 
@@ -64,16 +68,17 @@ class Subscription(Protocol):
 class Sender(Protocol):
     """Publishing with confirms. It reconnects and resends by itself."""
 
-    def send(
-        self, exchange: str, key: str, properties: bytes, body: bytes
-    ) -> asyncio.Future[None]:
+    def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> asyncio.Future[None]:
         """Done once confirmed and not returned; fails with a `BrokerError`. Cancel to give up."""
+
+    async def require(self, queue: str) -> None:
+        """Raise `Unroutable` if it is missing. The ladder itself takes any route's messages."""
 
     async def close(self) -> None: ...
 
 
 class Session(Admin, Protocol):
-    """One connection at a time. After a loss, the next call waits for a new one."""
+    """One connection at a time. After a loss, the next call opens a new one."""
 
     @property
     def reconnects(self) -> int: ...
@@ -88,6 +93,7 @@ class Session(Admin, Protocol):
 
 
 class Broker(Protocol):
-    def session(self, name: str) -> Session: ...
+    def session(self, name: str, *, patient: bool = False) -> Session:
+        """A patient one waits for a lost broker to return. Any other raises `Unavailable`."""
 
     def sender(self, name: str, timeout: float | None = None) -> Sender: ...

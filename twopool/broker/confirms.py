@@ -1,0 +1,108 @@
+"""One publishing channel: what it has written, and what the broker said of each message."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from twopool.broker.link import Link
+from twopool.wire import frames
+from twopool.wire.frames import Blocked, Closed, Confirm, Delivery, Returned, Signal
+
+# A blocked broker stops reading, and the socket's buffer has no limit of its own.
+MOST_UNCONFIRMED = 2000
+MOST_UNCONFIRMED_BYTES = 8 << 20
+
+
+@dataclass(slots=True)
+class Outgoing:
+    address: bytes
+    properties: bytes
+    body: bytes
+    future: asyncio.Future[None]
+    deadline: float = 0
+    writes: int = 0  # those that the broker may have taken
+    alone: bool = False  # it was in flight when the broker closed a channel
+
+
+@dataclass(frozen=True, slots=True)
+class Callbacks:
+    returned: Callable[[Outgoing], None]
+    nacked: Callable[[Outgoing], None]
+    closed: Callable[[Closed, list[Outgoing]], None]
+    room: Callable[[], None]
+
+
+class Confirms:
+    def __init__(self, link: Link, channel: int, on: Callbacks) -> None:
+        self.link = link
+        self.blocked: str | None = None
+        self._channel = channel
+        self._on = on
+        self._unconfirmed: dict[int, Outgoing] = {}
+        self._bytes = 0
+        self._numbered = 0
+        self._exclusive = False
+        self._returned: dict[bytes, int] = {}  # address: the last number written when it came back
+        link.lane.listeners[channel] = self
+
+    def has_room_for(self, message: Outgoing) -> bool:
+        if self.blocked is not None:
+            return False
+        return not self._unconfirmed or not (
+            message.alone
+            or self._exclusive
+            or len(self._unconfirmed) >= MOST_UNCONFIRMED
+            or self._bytes >= MOST_UNCONFIRMED_BYTES
+        )
+
+    def frame(self, message: Outgoing) -> bytes:
+        """Number a message. The caller writes these bytes, in this order."""
+        self._numbered += 1
+        self._unconfirmed[self._numbered] = message
+        self._bytes += len(message.body) + len(message.properties)
+        self._exclusive = message.alone
+        message.writes += 1
+        return frames.publish(
+            self._channel, message.address, message.properties, message.body, self.link.frame_max
+        )
+
+    def on_deliveries(self, deliveries: list[Delivery]) -> None:
+        """This channel consumes nothing."""
+
+    def on_signal(self, signal: Signal) -> None:
+        match signal:
+            case Confirm(number, multiple, taken):
+                for each in self._up_to(number) if multiple else [number]:
+                    self._confirm(each, taken)
+                if not self._unconfirmed:
+                    self._returned.clear()
+            case Returned(address):
+                # A return has no number, so it fails all that is in flight to that address.
+                self._returned[address] = self._numbered
+            case Blocked(reason):
+                self.blocked = reason
+            case Closed():
+                self._on.closed(signal, list(self._unconfirmed.values()))
+        self._on.room()
+
+    def _up_to(self, last: int) -> list[int]:
+        numbers = []
+        for number in self._unconfirmed:
+            if number > last:
+                break
+            numbers.append(number)
+        return numbers
+
+    def _confirm(self, number: int, taken: bool) -> None:
+        message = self._unconfirmed.pop(number, None)
+        if message is None:
+            return
+        self._bytes -= len(message.body) + len(message.properties)
+        if message.future.done():
+            return
+        if not taken:
+            self._on.nacked(message)
+        elif self._returned and number <= self._returned.get(message.address, 0):
+            self._on.returned(message)
+        else:
+            message.future.set_result(None)

@@ -1,0 +1,105 @@
+"""The message lane: it sits between the socket and aio-pika, and carries only messages.
+
+aio-pika's decoder closes the connection on ordinary foreign messages, and its encoder changes
+header values. So deliveries, returns and confirms never reach it. All other frames do.
+"""
+
+import asyncio
+import time
+from typing import Any, Protocol
+
+from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
+from yarl import URL
+
+from twopool.wire import frames
+from twopool.wire.frames import Blocked, Closed, Delivery, Signal
+from twopool.wire.tables import Malformed
+
+
+class Listener(Protocol):
+    """The owner of one channel's messages."""
+
+    def on_deliveries(self, deliveries: list[Delivery]) -> None: ...
+
+    def on_signal(self, signal: Signal) -> None:
+        """`Closed` comes last, also when the whole connection is lost."""
+
+
+class Lane(TransportFactory, asyncio.Protocol):
+    def __init__(self) -> None:
+        self.listeners: dict[int, Listener] = {}
+        self.closed: Closed | None = None
+        self._splitter = frames.Splitter()
+        self._transport: asyncio.WriteTransport | None = None
+        self._client = asyncio.Protocol()
+        self._client_fed = 0.0
+
+    async def create(
+        self, url: URL, **kwargs: Any
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        # A custom factory replaces aiormq's own choice of TLS, so it must make that choice.
+        factory = TCPTransportFactory() if url.scheme == "amqp" else TLSTransportFactory()
+        reader, writer = await factory.create(url, **kwargs)
+        client = writer.transport.get_protocol()
+        assert isinstance(client, asyncio.Protocol)
+        self._transport, self._client = writer.transport, client
+        writer.transport.set_protocol(self)
+        return reader, writer
+
+    def write(self, data: bytes) -> None:
+        """Whole frames only: aio-pika writes to the same socket."""
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def abort(self, cause: str) -> None:
+        self._end(Closed(0, cause))
+        if self._transport is not None:
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            lifted = self._splitter.feed(data)
+        except Malformed as error:
+            self.abort(str(error))
+            return
+        for channel, deliveries in lifted.deliveries.items():
+            if deliveries and channel in self.listeners:
+                self.listeners[channel].on_deliveries(deliveries)
+        for channel, signal in lifted.signals:
+            self._signal(channel, signal)
+        # aiormq takes silence for a dead peer, and hears nothing while all traffic is messages.
+        now = time.monotonic()
+        if lifted.others or (self.listeners and now - self._client_fed > 1):
+            self._client_fed = now
+            self._client.data_received(b"".join(lifted.others) or frames.HEARTBEAT)
+
+    def _signal(self, channel: int, signal: Signal) -> None:
+        if isinstance(signal, Blocked):
+            for listener in list(self.listeners.values()):
+                listener.on_signal(signal)
+        elif isinstance(signal, Closed) and channel == 0:
+            self._end(signal)
+        elif channel in self.listeners:
+            listener = self.listeners[channel]
+            if isinstance(signal, Closed):
+                del self.listeners[channel]
+            listener.on_signal(signal)
+
+    def _end(self, closed: Closed) -> None:
+        self.closed = self.closed or closed
+        while self.listeners:
+            self.listeners.popitem()[1].on_signal(self.closed)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end(Closed(0, "the connection was lost"))
+        self._client.connection_lost(exc)
+
+    def eof_received(self) -> bool | None:
+        self._end(Closed(0, "the broker closed the connection"))
+        return self._client.eof_received()
+
+    def pause_writing(self) -> None:
+        self._client.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._client.resume_writing()

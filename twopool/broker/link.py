@@ -1,0 +1,145 @@
+"""One AMQP connection: aio-pika for the handshake and for requests, and the lane for messages."""
+
+import asyncio
+import itertools
+import os
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Self
+
+import aio_pika
+import aiormq
+from aiormq.abc import AbstractChannel, AbstractConnection
+from yarl import URL
+
+from twopool.broker.lane import Lane
+from twopool.config import describe
+from twopool.errors import AccessRefused, BrokerError, Rejected, Unavailable
+
+HEARTBEAT = 7  # aiormq gives up on a silent peer after 3.5 periods and 3 s: within 30 s
+CONNECT_TIMEOUT = 5
+REQUEST_TIMEOUT = 30
+CLOSE_TIMEOUT = 1
+
+# aiormq takes this long to wind up a refused channel, and logs an error if the loop ends first.
+_CLEANUP_TURNS = 12
+_FAULTS = (aiormq.AMQPError, OSError, RuntimeError)
+_REFUSALS: dict[type[BaseException], int] = {
+    aiormq.ChannelAccessRefused: 403,
+    aiormq.ChannelNotFoundEntity: 404,
+    aiormq.ChannelLockedResource: 405,
+    aiormq.ChannelPreconditionFailed: 406,
+}
+
+
+class _Connection(aio_pika.Connection):
+    def __init__(self, url: URL, name: str, lane: Lane) -> None:
+        query = {"heartbeat": str(HEARTBEAT), "name": f"twopool {name}", **url.query}
+        super().__init__(url.with_query(query))
+        self.kwargs["transport_factory"] = lane
+
+    def __del__(self) -> None:
+        """aio-pika's finalizer would close it from whichever thread or forked child runs it."""
+
+
+class Link:
+    def __init__(self, url: URL, lane: Lane, client: AbstractConnection) -> None:
+        self.url = url
+        self.lane = lane
+        self.frame_max = client.connection_tune.frame_max or 2**31
+        self._client = client
+        # aiormq would reuse a closed channel's number at once, maybe before the broker frees it.
+        self._numbers = itertools.cycle(range(1, (client.connection_tune.channel_max or 2047) + 1))
+        client.closing.add_done_callback(lambda _: lane.abort("the broker went silent"))
+
+    @classmethod
+    async def open(cls, url: URL, name: str) -> Self:
+        lane = Lane()
+        connection = _Connection(url, name, lane)
+        try:
+            await connection.connect(CONNECT_TIMEOUT)
+        except BaseException as error:
+            fault = _why_not(url, lane, error)
+            lane.abort("the handshake failed")
+            if isinstance(error, Exception) or not _is_being_cancelled():
+                raise fault from None
+            raise
+        assert connection.transport is not None
+        return cls(url, lane, connection.transport.connection)
+
+    @property
+    def is_open(self) -> bool:
+        return self.lane.closed is None
+
+    @asynccontextmanager
+    async def requests(self) -> AsyncIterator[None]:
+        """Whatever goes wrong inside leaves as `Rejected` or `Unavailable`."""
+        try:
+            async with asyncio.timeout(REQUEST_TIMEOUT):
+                yield
+        except (*_FAULTS, asyncio.CancelledError) as error:
+            # When a connection dies, aiormq cancels the requests that wait on it.
+            if _is_being_cancelled():
+                raise asyncio.CancelledError from None
+            if type(error) in _REFUSALS:
+                for _ in range(_CLEANUP_TURNS):
+                    await asyncio.sleep(0)
+                raise Rejected(str(error.args[-1]), _REFUSALS[type(error)]) from None
+            cause = self.lane.closed.text if self.lane.closed else repr(error)
+            raise Unavailable(f"the broker at {describe(self.url)} failed: {cause}") from None
+
+    async def channel(self, *, confirms: bool = False) -> AbstractChannel:
+        for number in itertools.islice(self._numbers, 2**16):
+            if self.is_open and number not in self._client.channels:
+                async with self.requests():
+                    channel = await self._client.channel(number, publisher_confirms=confirms)
+                if self.is_open:
+                    return channel
+            if self.lane.closed:
+                raise Unavailable(f"lost {describe(self.url)}: {self.lane.closed.text}")
+        raise Unavailable("the broker's channel_max allows no more channels")
+
+    async def close_channel(self, channel: AbstractChannel) -> None:
+        self.lane.listeners.pop(channel.number, None)
+        with suppress(BrokerError):
+            async with self.requests():
+                await channel.close()
+
+    async def close(self) -> None:
+        """A blocked or silent broker never answers, so the socket is cut at a deadline."""
+        closing = asyncio.create_task(self._client.close())
+        try:
+            await asyncio.wait([closing], timeout=CLOSE_TIMEOUT)
+        finally:
+            self.lane.abort("the connection was closed")
+        await asyncio.wait([closing], timeout=CLOSE_TIMEOUT)
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+def _why_not(url: URL, lane: Lane, error: BaseException) -> Unavailable:
+    broker = f"the broker at {describe(url)}"
+    cause = error.__cause__ or error
+    if lane.closed and lane.closed.code == 403:
+        return AccessRefused(f"{broker} refused the login: check the user and the password")
+    if lane.closed and lane.closed.code == 530:
+        return AccessRefused(f"{broker} refused the vhost: {lane.closed.text}")
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return AccessRefused(f"the certificate of {broker} is not trusted: {cause.verify_message}")
+    if isinstance(cause, ssl.SSLError):
+        return Unavailable(f"TLS with {broker} failed ({cause.reason}): is that a TLS port?")
+    if isinstance(cause, FileNotFoundError):
+        return AccessRefused(f"a certificate file named in the URL of {broker} does not exist")
+    if isinstance(error, TimeoutError):
+        why = f"no answer in {CONNECT_TIMEOUT} s"
+    elif lane.closed:
+        why = lane.closed.text
+    elif isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.errno > 0:
+        why = os.strerror(cause.errno)
+    else:
+        why = str(cause) or type(cause).__name__
+    return Unavailable(f"cannot reach {broker}{' over TLS' * (url.scheme == 'amqps')}: {why}")

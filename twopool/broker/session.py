@@ -1,0 +1,127 @@
+"""A connection that is replaced when it is lost, and the requests made over it."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
+from typing import Self
+
+from aiormq.abc import AbstractChannel
+from yarl import URL
+
+from twopool.broker.backoff import keep_trying, log
+from twopool.broker.link import Link
+from twopool.broker.port import Binding, Exchange, Queue, Receiver
+from twopool.broker.subscription import RabbitSubscription
+from twopool.config import describe
+from twopool.errors import AccessRefused, Rejected, Unavailable
+
+
+class RabbitSession:
+    """A `patient` one waits for a lost broker to return. Any other raises `Unavailable`."""
+
+    def __init__(self, urls: Sequence[URL], name: str, *, patient: bool = False) -> None:
+        self.reconnects = 0
+        self._urls = deque(urls)
+        self._name = name
+        self._patient = patient
+        self._link: Link | None = None
+        self._connecting = asyncio.Lock()
+        self._spare: list[AbstractChannel] = []
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def connect(self) -> None:
+        await self._connect(patient=False)
+
+    async def link(self) -> Link:
+        return await self._connect(self._patient)
+
+    async def _connect(self, patient: bool) -> Link:
+        async with self._connecting:
+            if self._link is None or not self._link.is_open:
+                opening = keep_trying(f"connect ({self._name})")
+                self._link = await (opening(self._open) if patient else self._open())
+            return self._link
+
+    async def _open(self) -> Link:
+        if self._link is not None and self._link.url == self._urls[0]:
+            self._urls.rotate(-1)  # the node that just failed is tried last
+        faults = []
+        for _ in range(len(self._urls)):
+            try:
+                link = await Link.open(self._urls[0], self._name)
+            except Unavailable as fault:
+                faults.append(fault)
+                self._urls.rotate(-1)
+                continue
+            if self._link is not None:
+                self.reconnects += 1
+                log.info("reconnected to %s (%s)", describe(link.url), self._name)
+            self._spare.clear()
+            return link
+        refused = all(isinstance(fault, AccessRefused) for fault in faults)
+        raise (AccessRefused if refused else Unavailable)("; ".join(sorted(map(str, faults))))
+
+    @asynccontextmanager
+    async def channel(self) -> AsyncIterator[AbstractChannel]:
+        """A channel for requests. A refusal closes it, so no one else uses it meanwhile."""
+        link = await self.link()
+        channel = self._spare.pop() if self._spare else await link.channel()
+        async with link.requests():
+            yield channel
+        if self._spare or link is not self._link:
+            await link.close_channel(channel)
+        else:
+            self._spare.append(channel)
+
+    async def declare(self, item: Exchange | Queue | Binding) -> None:
+        async with self.channel() as channel:
+            match item:
+                case Exchange(name, kind, arguments):
+                    await channel.exchange_declare(
+                        name, exchange_type=kind, durable=True, arguments=dict(arguments)
+                    )
+                case Queue(name, arguments):
+                    await channel.queue_declare(name, durable=True, arguments=dict(arguments))
+                case Binding(exchange, queue, key, arguments):
+                    await channel.queue_bind(queue, exchange, key, arguments=dict(arguments))
+
+    async def has_exchange(self, name: str) -> bool:
+        async def look() -> None:
+            async with self.channel() as channel:
+                await channel.exchange_declare(name, passive=True)
+
+        return await _found(look())
+
+    async def has_queue(self, name: str) -> bool:
+        return await _found(self.count(name))
+
+    async def count(self, queue: str) -> tuple[int, int]:
+        """Ready messages and consumers. A slow leader reports 0, so 0 proves nothing."""
+        async with self.channel() as channel:
+            reply = await channel.queue_declare(queue, passive=True)
+        return reply.message_count or 0, reply.consumer_count or 0
+
+    async def subscribe(self, queue: str, receiver: Receiver) -> RabbitSubscription:
+        link = await self.link()
+        return RabbitSubscription(link, await link.channel(), queue, receiver)
+
+    async def close(self) -> None:
+        if self._link is not None:
+            await self._link.close()
+
+
+async def _found(lookup: Awaitable[object]) -> bool:
+    try:
+        await lookup
+    except Rejected as refusal:
+        if refusal.code == 404:
+            return False
+        raise
+    return True

@@ -1,0 +1,83 @@
+"""Consuming one queue on a channel of its own."""
+
+import asyncio
+import itertools
+
+from aiormq.abc import AbstractChannel
+
+from twopool.broker.link import Link
+from twopool.broker.port import Receiver
+from twopool.wire.acks import Acks
+from twopool.wire.frames import Closed, Delivery, Signal
+
+
+class RabbitSubscription:
+    """A tag is only ever settled through this object, so it cannot reach a later channel."""
+
+    def __init__(self, link: Link, channel: AbstractChannel, queue: str, receiver: Receiver):
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[str] = self._loop.create_future()
+        self._link = link
+        self._channel = channel
+        self._queue = queue
+        self._receiver = receiver
+        self._acks = Acks(channel.number)
+        self._done: list[int] = []
+        self._consumer: str | None = None
+        self._consumers = (f"twopool-{count}" for count in itertools.count(1))
+        link.lane.listeners[channel.number] = self
+        channel.on_consumer_cancel_callbacks.add(lambda _: self._end("the broker cancelled it"))
+
+    @property
+    def held(self) -> int:
+        return len(self._acks.open) - len(self._done)
+
+    async def set_prefetch(self, count: int) -> None:
+        # A consumer keeps the prefetch that it began with, so a new one takes over from the old.
+        old, self._consumer = self._consumer, next(self._consumers) if count else None
+        async with self._link.requests():
+            if self._consumer is not None:
+                await self._channel.basic_qos(prefetch_count=count)
+                await self._channel.basic_consume(
+                    self._queue, _never_called, consumer_tag=self._consumer
+                )
+            if old is not None:
+                await self._channel.basic_cancel(old)
+
+    def ack(self, tag: int) -> None:
+        if not self._done:
+            self._loop.call_soon(self._flush)
+        self._done.append(tag)
+
+    def nack(self, tag: int, *, requeue: bool) -> None:
+        self._write(self._acks.nack(tag, requeue=requeue))
+
+    async def close(self) -> None:
+        self._flush()
+        self._end("it was closed")
+        await self._link.close_channel(self._channel)
+
+    def on_deliveries(self, deliveries: list[Delivery]) -> None:
+        if not self.ended.done():
+            self._acks.delivered(deliveries[-1].tag)
+            self._receiver(deliveries)
+
+    def on_signal(self, signal: Signal) -> None:
+        if isinstance(signal, Closed):
+            self._end(signal.text)
+
+    def _flush(self) -> None:
+        self._write(self._acks.ack(self._done))
+        self._done = []
+
+    def _write(self, data: bytes) -> None:
+        if data and not self.ended.done():
+            self._link.lane.write(data)
+
+    def _end(self, cause: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(cause)
+
+
+async def _never_called(_: object) -> None:
+    """aiormq wants a callback, but the lane takes every delivery first."""
