@@ -1,0 +1,142 @@
+"""When a copy may be dropped, must wait, or runs. Times are whole microseconds.
+
+A reference is covered only by a success that began after its stamp, so the last update is never
+lost. A payload is covered by any success, for a window. `stores/dedup.lua` mirrors `Record`.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from twopool.config import Kind, Route
+
+POLL = 50_000  # how soon to ask again about a run that is going on elsewhere
+
+
+def micros(seconds: float) -> int:
+    return int(seconds * 1e6)
+
+
+def folds(route: Route) -> bool:
+    return route.kind in (Kind.REFERENCE, Kind.SIGNAL) or route.dedup is not None
+
+
+class Rules(NamedTuple):
+    """How one pool of one route uses its records."""
+
+    payload: bool
+    pool: int  # 0 for the primary, 1 for the secondary
+    window: int
+    lease: int  # a run that has not ended by then is taken for dead
+
+    @classmethod
+    def of(cls, route: Route, *, secondary: bool) -> Self:
+        window = (route.dedup and route.dedup.window) or 0
+        return cls(route.kind is Kind.PAYLOAD, secondary, micros(window), micros(route.timeout))
+
+
+class Stamp(NamedTuple):
+    """A time that only means something on the clock that it names."""
+
+    clock: str
+    at: int
+
+    def __str__(self) -> str:
+        return f"{self.clock}:{self.at}"
+
+    @classmethod
+    def read(cls, text: str | None, clock: str) -> Self | None:
+        name, _, at = (text or "").partition(":")
+        return cls(clock, int(at)) if name == clock and at.isdecimal() and len(at) < 19 else None
+
+
+@dataclass(slots=True)
+class Claim:
+    """What a copy needs: a successful run of its key that begins after its stamp."""
+
+    key: bytes
+    arrived: int  # on this process's clock; it is the stamp, when there is no other
+    stamp: Stamp | None = None
+    patient: bool = False  # a rerun waits for all other runs, or two would chase each other
+    hurried: bool = False  # it does not wait at all
+
+    def stamp_on(self, clock: str) -> int | None:
+        return self.stamp.at if self.stamp and self.stamp.clock == clock else None
+
+    def absorb(self, later: "Claim") -> bool:
+        """Stand for a copy that arrived later, too. True if that copy must be the survivor."""
+        mine, theirs = self.stamp, later.stamp
+        self.arrived = max(self.arrived, later.arrived)
+        self.patient &= later.patient
+        self.hurried |= later.hurried
+        if mine and theirs and mine.clock == theirs.clock:
+            self.stamp = max(mine, theirs)
+            return theirs >= mine
+        self.stamp = None
+        return theirs is None or mine is not None
+
+
+class Covered(NamedTuple):
+    """Another run has done this copy's work."""
+
+
+class Wait(NamedTuple):
+    span: int
+
+
+class Ticket(NamedTuple):
+    """Leave to run."""
+
+    number: int
+    began: int
+
+
+Verdict = Covered | Wait | Ticket
+
+
+class Ending(NamedTuple):
+    stamp: Stamp  # for a retry: a failed run may have written old data up to its end
+    overtaken: bool | None  # whether a later run of its key began meanwhile; None if unknown
+
+
+@dataclass(slots=True)
+class Record:
+    """What a store keeps for one key."""
+
+    runs: int = 0
+    began: int = 0  # the latest run
+    busy_until: int = 0  # until the latest run ends, or its lease does
+    covers: int = 0  # stamps before this need no run
+    opens: list[int] = field(default_factory=lambda: [0, 0])  # when each pool may run it next
+
+    def begin(self, claim: Claim, stamp: int, rules: Rules, now: int) -> Verdict:
+        if stamp < self.covers:
+            return Covered()
+        wait = self.opens[rules.pool] - now
+        if rules.payload:
+            wait = min(wait, POLL)
+        elif claim.patient and self.busy_until > now:
+            wait = max(wait, POLL)
+        if wait > 0 and not claim.hurried:
+            return Wait(wait)
+        self.runs += 1
+        self.began = now
+        self.busy_until = now + rules.lease
+        self.opens[rules.pool] = self.busy_until if rules.payload else now + rules.window
+        return Ticket(self.runs, now)
+
+    def finish(self, ticket: Ticket, succeeded: bool, rules: Rules, now: int) -> bool | None:
+        """Whether the run was overtaken, or None if the record has been forgotten."""
+        if rules.payload:
+            self.opens[rules.pool] = 0
+        if succeeded:
+            covers = now + rules.window if rules.payload and rules.window else ticket.began
+            self.covers = max(self.covers, covers)
+        if ticket != (self.runs, self.began):
+            return True if self.runs else None
+        self.busy_until = 0
+        return False
+
+
+def must_run_again(claim: Claim, overtaken: bool | None, rules: Rules) -> bool:
+    """In doubt it does, but only once: a store that forgets everything must not cause a loop."""
+    return not rules.payload and (not claim.patient if overtaken is None else overtaken)

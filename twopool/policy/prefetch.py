@@ -1,0 +1,54 @@
+"""How many deliveries a pool should hold: enough to never starve, and no hoard."""
+
+import math
+
+WORK_AHEAD = 0.1  # seconds
+MOST_BYTES = 64 << 20
+MOST_PREFETCH = 65_535  # AMQP's limit
+
+_HALF_LIFE = 0.25
+_TRUST = 16  # prefetch at most this many times what has been seen: one quick run proves little
+
+
+class Pace:
+    """Messages a second, with the recent past counting most."""
+
+    def __init__(self) -> None:
+        self._count = self._seconds = 0.0
+
+    def note(self, count: int, seconds: float) -> None:
+        kept = 0.5 ** (seconds / _HALF_LIFE)
+        self._count = self._count * kept + count
+        self._seconds = self._seconds * kept + seconds
+
+    def work_ahead(self) -> float:
+        return self._count * min(WORK_AHEAD / self._seconds, _TRUST) if self._seconds else 0
+
+
+class Prefetch:
+    def __init__(self, slots: int, places: int, most_ahead: int) -> None:
+        """`places` is how many messages the slots and the buffer hold when they are full."""
+        self.count = slots + 1  # until the size of a message is known
+        self.handled = Pace()  # over the time that the pool was busy
+        self.passed = Pace()  # folded or sent on without a run, over all time
+        self._slots = slots
+        self._places = places
+        self._most_ahead = most_ahead
+        self._size = 1.0
+
+    def weigh(self, count: int, size: int) -> None:
+        """Large messages count at once, and are forgotten over the next thousand."""
+        mean = size / count
+        self._size = max(mean, self._size + (mean - self._size) * min(count / 500, 1), 1)
+
+    def adjust(self, aside: int, moving: int) -> int:
+        """`aside` wait for their time, and `moving` for a confirm. Neither may starve the slots."""
+        room = max(self._slots + 1, min(MOST_PREFETCH, int(MOST_BYTES / self._size)))
+        ahead = min(self.handled.work_ahead() + self.passed.work_ahead(), self._most_ahead)
+        moving = min(moving, max(self._places, self._most_ahead))
+        needed = min(room, self._places + aside + 1)
+        wanted = min(room, self._places + 2 * aside + moving + max(1, math.ceil(ahead)))
+        # Each change costs a new consumer, so small ones are not made.
+        if not needed <= self.count <= room * 1.25 or not 0.5 <= wanted / self.count <= 1.5:
+            self.count = wanted
+        return self.count

@@ -1,0 +1,74 @@
+"""What follows a failed run: another one, later, or the parked queue."""
+
+import traceback
+from typing import NamedTuple
+
+from twopool.config import Schedule
+from twopool.errors import InvalidBody, Park, Retry
+from twopool.notes import Notes, Reason
+from twopool.policy import ladder, moves
+from twopool.policy.moves import Move, Outcome
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    company: int = 1  # how many messages shared this error, as one batch
+    forgiven: bool = False  # the breaker blames the downstream
+
+
+def blames_downstream(error: BaseException) -> bool:
+    return not isinstance(error, Park | InvalidBody) and _is_counted(error)
+
+
+def after_failure(
+    notes: Notes, failure: Failure, schedule: Schedule, now_ms: int, chance: float
+) -> Move:
+    """`chance` is a random number from 0 to 1."""
+    error, company = failure.error, failure.company
+    attempt = (notes.attempts or 0) + 1
+    spends = _is_counted(error) and not (failure.forgiven and blames_downstream(error))
+    notes = notes._replace(
+        attempts=attempt if spends else notes.attempts,
+        error=moves.shorten(describe(error)),
+        first_failed=notes.first_failed or now_ms,
+        last_failed=now_ms,
+        crashes=None,
+    )
+    if company == 1 and isinstance(error, Park | InvalidBody):
+        reason = Reason.REJECTED if isinstance(error, Park) else Reason.INVALID
+        return moves.park(notes, reason, now_ms)
+    if company == 1 and spends and attempt >= schedule.attempts:
+        return moves.park(notes, Reason.EXHAUSTED, now_ms)
+    if company > 1 and _is_counted(error):
+        notes = notes._replace(batch=_smaller_batch(company, schedule.attempts - attempt))
+
+    delay_ms = _delay_ms(error, schedule, attempt, chance)
+    if not spends:
+        delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
+    move = moves.schedule(notes._replace(due=now_ms + delay_ms), now_ms)
+    return move._replace(outcome=Outcome.RETRIED)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, Retry) and error.__cause__ is not None:
+        error = error.__cause__
+    lines = traceback.format_exception_only(error)  # safe where `str(error)` itself raises
+    return "".join(lines).strip().removeprefix("twopool.errors.")
+
+
+def _is_counted(error: BaseException) -> bool:
+    return not isinstance(error, Retry) or error.count
+
+
+def _smaller_batch(size: int, attempts_left: int) -> int:
+    """Shrink fast enough that the last attempt is alone: only then is the culprit known."""
+    if attempts_left <= 1:
+        return 1
+    return max(1, min(size // 2, round(float(size) ** (1 - 1 / attempts_left))))
+
+
+def _delay_ms(error: BaseException, schedule: Schedule, attempt: int, chance: float) -> int:
+    if isinstance(error, Retry) and error.after is not None:
+        return ladder.ticks(error.after * 1000) * ladder.TICK_MS
+    shortest = schedule.delay(attempt) * 1000
+    return ladder.with_few_hops(shortest, shortest * (1 + schedule.jitter * chance))

@@ -1,0 +1,99 @@
+"""How many runs a route may start just now: its rates and its breaker, for both pools."""
+
+import math
+
+from twopool.config import BreakerSettings, Rate, Route
+from twopool.notes import Place
+
+_HEAD_START = 0.02  # how long a token that the primary pool waits for is kept for it
+
+
+class Bucket:
+    """Evenly spaced runs, and never more than the rate's count in any one period."""
+
+    def __init__(self, rate: Rate) -> None:
+        # A little depth makes up for late timers. The refill is slower by as much.
+        deep = min(rate.count, rate.count / rate.period) // 50
+        self.depth = 1 if rate.count < 20 else max(2, int(deep))
+        self._per_second = (rate.count - self.depth + 1) / rate.period
+        self._full_at = -math.inf
+
+    def wait(self, now: float, leave: int = 0) -> float:
+        """Until one run may start and still `leave` that many."""
+        return self._full_at - now - (self.depth - 1 - leave) / self._per_second
+
+    def spend(self, now: float, count: int) -> None:
+        self._full_at = max(self._full_at, now) + count / self._per_second
+
+
+class Breaker:
+    def __init__(self, settings: BreakerSettings) -> None:
+        self.is_open = False
+        self._settings = settings
+        self._failures = 0
+        self._closed_at = self._probed_at = -math.inf
+        self._credit = math.inf  # secondary runs that may start; after an outage it doubles from 1
+
+    @property
+    def sheds(self) -> bool:
+        return self.is_open and self._settings.overflow == "demote"
+
+    def wait(self, now: float) -> float:
+        """Until the secondary pool may start a run."""
+        if self.is_open:
+            return self._probed_at + self._settings.cooldown - now
+        return 0 if self._credit >= 1 else math.inf
+
+    def spend(self, now: float, count: int) -> None:
+        self._credit -= count
+        if self.is_open:
+            self._probed_at = now if count > 0 else -math.inf
+
+    def ended(self, pool: Place, succeeded: bool | None, began: float, now: float) -> bool:
+        """Whether the run fell in an outage. `succeeded` is None if it says nothing of one."""
+        if pool is Place.SECONDARY:
+            self._credit += 2 if succeeded else 1
+        in_outage = self.is_open or began < self._closed_at
+        if succeeded:
+            if self.is_open:
+                self.is_open, self._closed_at, self._credit = False, now, 1
+            self._failures = 0
+        elif succeeded is False and not in_outage:
+            self._failures += 1
+            if self._failures >= self._settings.failures:
+                self.is_open, self._probed_at = True, now
+        return in_outage
+
+
+class Throttle:
+    def __init__(self, route: Route) -> None:
+        self.breaker = Breaker(route.breaker) if route.breaker else None
+        self._both = Bucket(route.rate) if route.rate else None
+        self._secondary = Bucket(route.secondary.rate) if route.secondary.rate else None
+        self._kept_until = -math.inf
+
+    def limits(self, pool: Place) -> bool:
+        return bool(self._limits(pool))
+
+    def wait(self, pool: Place, now: float) -> float:
+        """Seconds until this pool, which has work, may start a run. At most 0 if it may now."""
+        if pool is Place.PRIMARY:
+            wait = self._both.wait(now) if self._both else 0
+            if wait > 0:
+                self._kept_until = now + wait + _HEAD_START
+            return wait
+        return max(
+            self._kept_until - now,
+            self._both.wait(now, leave=self._both.depth // 2) if self._both else 0,
+            self._secondary.wait(now) if self._secondary else 0,
+            self.breaker.wait(now) if self.breaker else 0,
+        )
+
+    def spend(self, pool: Place, now: float, count: int = 1) -> None:
+        """A count of -1 gives back what a run did not need after all."""
+        for limit in self._limits(pool):
+            limit.spend(now, count)
+
+    def _limits(self, pool: Place) -> list[Bucket | Breaker]:
+        own = (self._secondary, self.breaker) if pool is Place.SECONDARY else ()
+        return [limit for limit in (self._both, *own) if limit is not None]

@@ -1,0 +1,28 @@
+"""What the runtime asks of a store of dedup records."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from twopool.policy.dedup import Claim, Ending, Rules, Ticket, Verdict
+
+Finished = tuple[bytes, Ticket, bool]  # the key, its ticket, and whether the run succeeded
+
+
+class StoreDown(Exception):
+    """The store did not answer, or is full."""
+
+
+class Store(Protocol):
+    @property
+    def clock(self) -> str:
+        """The name that stamps from this store carry."""
+
+    @property
+    def lapses(self) -> int:
+        """Goes up whenever runs may have begun that the store does not know of."""
+
+    async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]: ...
+
+    async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]: ...
+
+    async def close(self) -> None: ...

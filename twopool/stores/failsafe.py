@@ -1,0 +1,77 @@
+"""A shared store, with process memory standing in while it is down. A doubt drops nothing."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+import tenacity
+
+from twopool.clock import Clock
+from twopool.errors import ConfigError
+from twopool.policy.dedup import Claim, Ending, Rules, Stamp, Verdict
+from twopool.stores.base import Finished, Store, StoreDown
+from twopool.stores.memory import MemoryStore
+
+log = logging.getLogger("twopool.dedup")
+
+_PROBE = Claim(b"twopool:probe", arrived=0, hurried=True)
+
+
+def open_store(url: str | None, time: Clock) -> Store:
+    if not url:
+        return MemoryStore(time)
+    try:
+        from twopool.stores.redis import RedisStore
+    except ImportError:
+        raise ConfigError(
+            'TWOPOOL_DEDUP_URL needs the redis extra: pip install "redis[hiredis]"'
+        ) from None
+    return FailSafe(RedisStore(url, time), time)
+
+
+class FailSafe:
+    def __init__(self, shared: Store, time: Clock) -> None:
+        self.lapses = 0
+        self._shared = self._store = shared
+        self._time = time
+        self._probing: asyncio.Task[None] | None = None
+
+    @property
+    def clock(self) -> str:
+        return self._store.clock
+
+    async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
+        try:
+            return await self._store.begin(claims, rules)
+        except StoreDown as fault:
+            self._fall_back(fault)
+            return await self.begin(claims, rules)
+
+    async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
+        try:
+            return await self._store.finish(runs, rules)
+        except StoreDown as fault:
+            self._fall_back(fault)
+            return [Ending(Stamp("none", 0), None)] * len(runs)
+
+    async def close(self) -> None:
+        if self._probing is not None:
+            self._probing.cancel()
+        await self._shared.close()
+
+    def _fall_back(self, fault: StoreDown) -> None:
+        if self._store is self._shared:
+            log.warning("the dedup store is down, so duplicates may run: %s", fault)
+            self._use(MemoryStore(self._time))
+            self._probing = asyncio.create_task(self._come_back())
+
+    @tenacity.retry(retry=tenacity.retry_if_exception_type(StoreDown))
+    async def _come_back(self) -> None:
+        await asyncio.sleep(1)
+        await self._shared.begin([_PROBE], Rules(False, 0, 0, 0))  # it writes, so a full one fails
+        log.info("the dedup store is back")
+        self._use(self._shared)
+
+    def _use(self, store: Store) -> None:
+        self._store = store
+        self.lapses += 1
