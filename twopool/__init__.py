@@ -1,1 +1,54 @@
-"""Two pools of workers for RabbitMQ."""
+"""Two pools of workers for RabbitMQ: fresh messages never wait behind retries."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from twopool.errors import (
+    AccessRefused,
+    ConfigError,
+    OutcomeUnknown,
+    Park,
+    Rejected,
+    Retry,
+    TwopoolError,
+    Unavailable,
+    Unroutable,
+)
+
+if TYPE_CHECKING:
+    from twopool.app import App, Router
+    from twopool.config import Config
+    from twopool.message import Message
+    from twopool.publisher import Publisher
+else:
+    # Imported when first used, so that `twopool --help` need not load pydantic or aio-pika.
+    _HOMES = {
+        "App": "app",
+        "Router": "app",
+        "Config": "config",
+        "Message": "message",
+        "Publisher": "publisher",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'twopool' has no attribute {name!r}")
+        return getattr(import_module(f"twopool.{_HOMES[name]}"), name)
+
+
+__all__ = [
+    "AccessRefused",
+    "App",
+    "Config",
+    "ConfigError",
+    "Message",
+    "OutcomeUnknown",
+    "Park",
+    "Publisher",
+    "Rejected",
+    "Retry",
+    "Router",
+    "TwopoolError",
+    "Unavailable",
+    "Unroutable",
+]

@@ -1,0 +1,133 @@
+"""`App` and `Router`: a configuration, the handlers for its routes, and ways to run them."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from twopool.config import Config, load_config, vhost
+from twopool.config.section import suggest
+from twopool.errors import ConfigError, seconds
+from twopool.notes import Place
+from twopool.policy import dedup
+from twopool.policy.keys import KeyFunction
+from twopool.publisher import Publisher
+from twopool.runtime.handler import Handler
+from twopool.runtime.worker import POOLS, Options, Surroundings, Worker
+from twopool.stores.failsafe import open_store
+
+F = TypeVar("F", bound=Callable[..., object])
+
+Resources = AbstractAsyncContextManager[Any]
+Lifespan = Resources | Callable[[], Resources] | Callable[["App"], Resources]
+
+
+class Router:
+    """Handlers that live in another module than the app."""
+
+    def __init__(self) -> None:
+        self._handlers: list[tuple[str, Handler]] = []
+        self._routers: list[Router] = []
+
+    def handler(self, route: str, *, key: KeyFunction | None = None) -> Callable[[F], F]:
+        """Run a function on each message. `key` says which messages are copies of each other."""
+        return self._register(route, batch=False, key=key)
+
+    def batch(self, route: str, *, key: KeyFunction | None = None) -> Callable[[F], F]:
+        """Run a function on each list of messages that the route's buffer gathers."""
+        return self._register(route, batch=True, key=key)
+
+    def include(self, router: "Router") -> None:
+        self._routers.append(router)
+
+    def _register(self, route: str, *, batch: bool, key: KeyFunction | None) -> Callable[[F], F]:
+        if not isinstance(route, str):
+            raise ConfigError('the decorator needs a route\'s name, as in @app.handler("emails")')
+
+        def register(function: F) -> F:
+            self._handlers.append((route, Handler(function, batch, key)))
+            return function
+
+        return register
+
+    def _all_handlers(self) -> list[tuple[str, Handler]]:
+        return self._handlers + [each for r in self._routers for each in r._all_handlers()]
+
+
+class App(Router, Publisher):
+    """It reads its configuration now, and touches the broker only to publish or to run."""
+
+    def __init__(
+        self,
+        config: Config | str | os.PathLike[str] | None = None,
+        *,
+        url: str | None = None,
+        lifespan: Lifespan | None = None,
+        timeout: float = 5,
+    ) -> None:
+        if not isinstance(config, Config):
+            config = load_config(None if config is None else Path(config))
+        Router.__init__(self)
+        Publisher.__init__(self, config.namespace, url, timeout=timeout)
+        self.config = config
+        self._lifespan = lifespan
+
+    def configure(self, config: Config, url: str | None = None) -> None:
+        """Replace what it was made with, before it publishes or runs."""
+        self.config = config
+        self._aim(config.namespace, url or self.settings.url.get_secret_value())
+
+    async def run(
+        self,
+        *,
+        routes: Iterable[str] = (),
+        pool: Literal["primary", "secondary"] | None = None,
+        grace: float = 25,
+        declare: bool = True,
+    ) -> None:
+        """The worker, in the caller's event loop. Cancel it for a graceful stop."""
+        if pool not in (None, *POOLS):
+            raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
+        options = Options((Place(pool),) if pool else POOLS, seconds("grace", grace), declare)
+        await self.serve(self.worker(routes, options))
+
+    def worker(self, routes: Iterable[str], options: Options) -> Worker:
+        """A worker for these routes, or for all. It is checked, but not started."""
+        chosen = list(routes)
+        config = self.config.only(chosen) if chosen else self.config
+        dedup_url = self.settings.dedup_url
+        store = open_store(dedup_url.get_secret_value() if dedup_url else None, self.clock)
+        outside = Surroundings(self.broker, vhost(self.settings.urls[0]), store, self.clock)
+        return Worker(config, self._handlers_for(config), outside, options)
+
+    async def serve(self, worker: Worker) -> None:
+        async with self._resources() as state:
+            await worker.run(state)
+
+    def _resources(self) -> Resources:
+        lifespan: Any = self._lifespan or nullcontext()
+        if not isinstance(lifespan, AbstractAsyncContextManager) and callable(lifespan):
+            parameters = inspect.signature(lifespan).parameters.values()
+            takes_app = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+            lifespan = lifespan(self) if takes_app else lifespan()
+        if not isinstance(lifespan, AbstractAsyncContextManager):
+            raise ConfigError("lifespan= needs an async context manager: use @asynccontextmanager")
+        return lifespan
+
+    def _handlers_for(self, config: Config) -> dict[str, Handler]:
+        handlers: dict[str, Handler] = {}
+        for name, handler in self._all_handlers():
+            if name not in self.config.routes:
+                known = suggest(name, self.config.routes)
+                raise ConfigError(f"{handler.name} handles {name!r}, which is no route; {known}")
+            if handlers.setdefault(name, handler) != handler:
+                both = f"{handlers[name].name} and {handler.name}"
+                raise ConfigError(f"route {name} has two handlers: {both}")
+            if handler.key and not dedup.folds(self.config.routes[name]):
+                raise ConfigError(f"{handler.name} has a key, but route {name} has no `dedup`")
+            handler.decoder()
+        for name in config.routes.keys() - handlers.keys():
+            raise ConfigError(f"route {name} has no handler: add one, or leave it out with --route")
+        return handlers

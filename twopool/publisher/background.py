@@ -1,0 +1,47 @@
+"""The one event loop per process on which blocking callers publish."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+KEEPER = "twopool sender"  # the name of a task that closes a connection when cancelled
+
+_lock = threading.Lock()
+# A forked child keeps its parent's loop here, unused: to close it would disturb the parent.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def run(work: Coroutine[None, None, T]) -> T:
+    with _lock:
+        if os.getpid() not in _loops:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="twopool publisher", daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(work, _loops[os.getpid()]).result()
+
+
+async def _wind_down() -> None:
+    keepers = [task for task in asyncio.all_tasks() if task.get_name() == KEEPER]
+    for keeper in keepers:
+        keeper.cancel()
+    await asyncio.gather(*keepers, return_exceptions=True)
+
+
+@atexit.register
+def _close() -> None:
+    if loop := _loops.get(os.getpid()):
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(_wind_down(), loop).result(timeout=2)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,135 @@
+"""From what a caller passes to the bytes of a message."""
+
+import math
+import os
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Literal, TypedDict
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from twopool.clock import Clock
+from twopool.config.section import suggest
+from twopool.envelope import Envelope
+from twopool.errors import ConfigError, seconds
+from twopool.notes import LONGEST_TEXT, Notes, Place
+from twopool.policy import moves
+from twopool.topology.names import Names
+from twopool.wire import tables
+from twopool.wire.properties import Properties
+
+_TEXT_PROPERTIES = ("message_id", "correlation_id", "content_type", "content_encoding", "type")
+
+
+class Options(TypedDict, total=False):
+    delay: float | timedelta | None
+    """Run it this many seconds from now, in the secondary pool."""
+    at: datetime | None
+    """Run it at this moment, in the secondary pool."""
+    expires: float | timedelta | datetime | None
+    """Past this, it is parked and not run."""
+    pool: Literal["primary", "secondary"] | None
+    key: str | None
+    """Copies with the same key fold, on a route that folds."""
+    headers: Mapping[str, Any] | None
+    message_id: str | None
+    correlation_id: str | None
+    content_type: str | None
+    content_encoding: str | None
+    type: str | None
+
+
+class Draft:
+    """One call's options, checked once for all of its messages."""
+
+    def __init__(self, names: Names, route: str, options: Options, clock: Clock) -> None:
+        if not isinstance(route, str) or "." in route or not 0 < len(route) <= 60:
+            raise ConfigError(f"{route!r} is not the name of a route")
+        for name in options.keys() - Options.__optional_keys__:
+            raise ConfigError(f"no option {name!r}; {suggest(name, Options.__optional_keys__)}")
+        self._names = names
+        self._route = route
+        self._clock = clock
+        self._notes = Notes(sent=clock.unix_ms())
+        self._place = Place.PRIMARY
+        self._fields: dict[str, bytes] = {}
+        self._headers: list[tables.Entry] = []
+        if options:
+            self._read_schedule(options)
+            self._read_properties(options)
+
+    def message(self, data: object) -> tuple[str, tuple[str, str, bytes, bytes]]:
+        """Its id, and the exchange, key, properties and body to send."""
+        body, content_type = _serialize(data)
+        fields = {"content_type": content_type, "message_id": os.urandom(16).hex().encode()}
+        fields |= self._fields
+        now, notes, delay_ms = self._clock.unix_ms(), self._notes, 0
+        if notes.sent != now:
+            notes = self._notes = notes._replace(sent=now)
+        if notes.due is not None:
+            delay_ms = moves.schedule(notes, now).delay_ms
+        exchange, key, levels = self._names.target(self._route, self._place, delay_ms)
+        sealed = Envelope(Properties(fields, self._headers), body, notes).seal(notes, levels)
+        return tables.text(fields["message_id"]), (exchange, key, *sealed)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self._notes.due is not None
+
+    def _read_schedule(self, options: Options) -> None:
+        delay, at, pool = options.get("delay"), options.get("at"), options.get("pool")
+        if delay is not None and at is not None:
+            raise ConfigError("give delay= or at=, not both")
+        if at is not None and not isinstance(at, datetime):
+            raise ConfigError(f"at={at!r}: give a datetime with a time zone")
+        due = self._moment("delay", delay) if at is None else self._moment("at", at)
+        if pool not in (None, "primary", "secondary"):
+            raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
+        if pool == "primary" and due is not None:
+            raise ConfigError("a scheduled message runs in the secondary pool")
+        expires = self._moment("expires", options.get("expires"))
+        self._notes = self._notes._replace(due=due, expires=expires)
+        if due is not None or pool == "secondary":
+            self._place = Place.SECONDARY
+            self._notes = self._notes._replace(
+                exchange=self._names.exchange, routing_key=self._route
+            )
+
+    def _moment(self, name: str, when: float | timedelta | datetime | None) -> int | None:
+        if when is None:
+            return None
+        if not isinstance(when, datetime):
+            return math.ceil((self._clock.wall() + seconds(name, when)) * 1000)
+        if when.utcoffset() is None:
+            raise ConfigError(f"{name}={when.isoformat()} has no time zone, so it is ambiguous")
+        seconds(name, when.timestamp() - self._clock.wall())
+        return max(math.ceil(when.timestamp() * 1000), 0)
+
+    def _read_properties(self, options: Mapping[str, Any]) -> None:
+        for name in _TEXT_PROPERTIES:
+            if options.get(name) is not None:
+                self._fields[name] = _text(name, options[name], 255)
+        if options.get("key") is not None:
+            key = tables.text(_text("key", options["key"], LONGEST_TEXT))
+            self._notes = self._notes._replace(key=key)
+        try:
+            self._headers = tables.entries_of(options.get("headers") or {})
+            tables.join(self._headers)
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise ConfigError(f"headers= cannot be sent: {error}") from None
+
+
+def _text(name: str, value: object, longest: int) -> bytes:
+    raw = tables.raw_text(str(value))
+    if len(raw) > longest:
+        raise ConfigError(f"{name}= has {len(raw)} bytes, and the limit is {longest}")
+    return raw
+
+
+def _serialize(data: object) -> tuple[bytes, bytes]:
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data), b"application/octet-stream"
+    try:
+        return to_json(data, by_alias=True), b"application/json"
+    except PydanticSerializationError as error:
+        raise ConfigError(f"the data cannot be sent as JSON: {error}") from None

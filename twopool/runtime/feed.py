@@ -1,0 +1,74 @@
+"""Staying subscribed to one queue, at the prefetch that its pool asks for."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+
+from twopool.broker.backoff import keep_trying
+from twopool.broker.port import Subscription
+from twopool.notes import Place
+from twopool.runtime.site import Site
+from twopool.wire.frames import Delivery
+
+log = logging.getLogger("twopool.worker")
+
+
+class Feed:
+    def __init__(
+        self,
+        site: Site,
+        place: Place,
+        on_deliveries: Callable[[Place, Subscription, list[Delivery]], None],
+        on_loss: Callable[[], None],
+    ) -> None:
+        self.prefetch = 0  # as the broker has it; 0 while there is no consumer
+        self._wanted = 1
+        self._site = site
+        self._place = place
+        self._queue = site.shared.names.queue(site.name, place)
+        self._on_deliveries = on_deliveries
+        self._on_loss = on_loss
+        self._subscription: Subscription | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def held(self) -> int:
+        return self._subscription.held if self._subscription else 0
+
+    def want(self, prefetch: int) -> None:
+        if prefetch != self._wanted:
+            self._wanted = prefetch
+            self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            await keep_trying(f"consume {self._queue}")(self._consume)
+            await asyncio.sleep(random.uniform(0.1, 0.3))
+
+    async def _consume(self) -> None:
+        def receive(deliveries: list[Delivery]) -> None:
+            self._on_deliveries(self._place, subscription, deliveries)
+
+        await self._site.shared.upkeep.check_may_consume(self._site.name)
+        subscription = await self._site.session.subscribe(self._queue, receive)
+        subscription.ended.add_done_callback(self._ended)
+        self._subscription = subscription
+        try:
+            while not subscription.ended.done():
+                self._changed.clear()
+                if (wanted := self._wanted) != self.prefetch:
+                    await subscription.set_prefetch(wanted)
+                    self.prefetch = wanted
+                else:
+                    await self._changed.wait()
+            log.warning("lost queue %s: %s", self._queue, subscription.ended.result())
+        finally:
+            self._subscription, self.prefetch = None, 0
+            await subscription.close()
+
+    def _ended(self, _: object) -> None:
+        self._changed.set()
+        self._on_loss()
+        # A deleted queue takes its bindings with it, even if someone else makes it again.
+        self._site.shared.upkeep.request(self._site.name)

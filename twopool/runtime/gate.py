@@ -1,0 +1,87 @@
+"""The last step before a run on a route that folds: ask the store whether it is needed yet."""
+
+from dataclasses import dataclass, field
+
+from twopool.policy.dedup import Claim, Covered, Ending, Rules, Stamp, Ticket, Wait, must_run_again
+from twopool.runtime.job import Job
+from twopool.runtime.line import Line
+from twopool.runtime.settle import Settler
+from twopool.stores.base import Store
+
+MOST_ASIDE = 10_000  # past this many waiting keys, copies run early
+MOST_ASIDE_BYTES = 16 << 20
+
+
+@dataclass(slots=True)
+class Permit:
+    """The jobs that may run now, with the store's tickets for those that have a key."""
+
+    jobs: list[Job] = field(default_factory=list)
+    tickets: list[tuple[Job, Claim, Ticket]] = field(default_factory=list)
+    lapses: int = 0
+
+
+class Gate:
+    def __init__(self, store: Store, rules: Rules, line: Line, settler: Settler) -> None:
+        self._store = store
+        self._rules = rules
+        self._line = line
+        self._settler = settler
+        self._running: dict[bytes, list[Job]] = {}  # each key, and the copies that wait behind it
+
+    async def begin(self, jobs: list[Job]) -> Permit:
+        asking = self._take_turns(jobs)
+        verdicts = await self._store.begin([claim for _, claim in asking], self._rules)
+        permit = Permit(lapses=self._store.lapses)
+        for (job, claim), verdict in zip(asking, verdicts, strict=True):
+            if isinstance(verdict, Ticket):
+                permit.tickets.append((job, claim, verdict))
+                continue
+            self._free(claim)
+            match verdict:
+                case Covered():
+                    self._settler.folded(job)
+                case Wait(span):
+                    self._line.set_aside(job, span / 1e6 + 0.001)
+        ticketed = {job for job, _, _ in permit.tickets}
+        permit.jobs = [job for job in jobs if job.claim is None or job in ticketed]
+        return permit
+
+    async def end(self, permit: Permit, failed: set[Job]) -> dict[Job, tuple[Stamp, bool]]:
+        """For each job with a key: the stamp for its retry, and whether it must run again."""
+        endings = await self.record(permit, failed)
+        for _, claim, _ in permit.tickets:
+            self._free(claim)
+        return endings
+
+    async def record(self, permit: Permit, failed: set[Job]) -> dict[Job, tuple[Stamp, bool]]:
+        endings = [Ending(Stamp("none", 0), None)] * len(permit.tickets)
+        if permit.lapses == self._store.lapses:  # or else the tickets are from another store
+            runs = [(claim.key, ticket, job not in failed) for job, claim, ticket in permit.tickets]
+            endings = await self._store.finish(runs, self._rules)
+        return {
+            job: (stamp, must_run_again(claim, overtaken, self._rules))
+            for (job, claim, _), (stamp, overtaken) in zip(permit.tickets, endings, strict=True)
+        }
+
+    def _take_turns(self, jobs: list[Job]) -> list[tuple[Job, Claim]]:
+        """Within a pool, a key has one run at a time."""
+        asking = []
+        for job in jobs:
+            if (claim := job.claim) is None:
+                continue
+            if claim.key in self._running:
+                self._running[claim.key].append(job)
+                self._line.set_aside(job)
+                continue
+            self._running[claim.key] = []
+            self._line.starts(job)
+            waiting = len(self._line.aside)
+            if waiting >= MOST_ASIDE or waiting * len(job.delivery.body) >= MOST_ASIDE_BYTES:
+                claim.hurried = True
+            asking.append((job, claim))
+        return asking
+
+    def _free(self, claim: Claim) -> None:
+        for job in self._running.pop(claim.key):
+            self._line.resume(job)

@@ -1,0 +1,157 @@
+"""From deliveries to jobs in line. What may not run here and now is sent on."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from twopool.broker.port import Subscription
+from twopool.config import Kind
+from twopool.envelope import Envelope, is_plain
+from twopool.message import Decoder, Message
+from twopool.notes import Place
+from twopool.policy import dedup, ladder
+from twopool.policy.admission import admit
+from twopool.policy.dedup import Claim, Stamp
+from twopool.policy.keys import key_reader
+from twopool.policy.moves import Move, Outcome
+from twopool.runtime.job import Job
+from twopool.runtime.line import Line
+from twopool.runtime.settle import Settler
+from twopool.runtime.site import Site
+from twopool.runtime.turn import Turn
+from twopool.wire.frames import Delivery
+
+log = logging.getLogger("twopool.worker")
+
+LONGEST_PAUSE = 1.0
+_BETWEEN_CHECKS = 16  # jobs admitted between two looks at the clock
+
+
+class Intake:
+    def __init__(
+        self, site: Site, line: Line, settler: Settler, turn: Turn, decode: Decoder
+    ) -> None:
+        self.paused: dict[Job, asyncio.TimerHandle] = {}
+        self._loop = asyncio.get_running_loop()
+        self._site = site
+        self._clock = site.shared.clock
+        self._line = line
+        self._settler = settler
+        self._turn = turn
+        self._decode = decode
+        self._inbox: deque[Job] = deque()
+        self._draining = False
+        self._primary_queue = site.shared.names.queue(site.name, Place.PRIMARY)
+        self._warned_of_keys = False
+        route = site.route
+        self._read_key = None
+        if dedup.folds(route):
+            sources = route.dedup.key if route.dedup else ()
+            self._read_key = key_reader(route.kind, sources, site.handler.key)
+        self._scope = f"twopool:{site.shared.scope}:{site.name}:{route.kind}:".encode()
+
+    def receive(self, place: Place, source: Subscription, deliveries: list[Delivery]) -> None:
+        now = self._clock.monotonic()
+        self._inbox.extend([Job(delivery, source, place, now) for delivery in deliveries])
+        if not self._draining:
+            self._drain()
+
+    def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
+        removed = [job for job in (*self._inbox, *self.paused) if unwanted(job)]
+        self._inbox = deque(job for job in self._inbox if not unwanted(job))
+        for job in removed:
+            if timer := self.paused.pop(job, None):
+                timer.cancel()
+        return removed
+
+    def _drain(self) -> None:
+        inbox = self._inbox
+        while inbox and not self._turn.is_spent(self._clock.monotonic()):
+            for _ in range(min(len(inbox), _BETWEEN_CHECKS)):
+                job = inbox.popleft()
+                if job.place is Place.PRIMARY and is_plain(job.delivery):
+                    self._accept(job)
+                else:
+                    self._examine(job, first_look=True)
+        self._draining = bool(inbox)
+        if inbox:
+            self._turn.then(self._drain)
+        self._line.on_ready()
+
+    def _examine(self, job: Job, *, first_look: bool) -> None:
+        if job.envelope is None:
+            demotable = job.place is Place.SECONDARY
+            job.envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
+        demote_after = self._site.route.primary.demote_after
+        verdict = admit(job.envelope, job.place, self._clock.unix_ms(), demote_after)
+        if isinstance(verdict, Move):
+            self._send_on(job, verdict, first_look)
+        elif job.place is not Place.SUSPECT or self._may_try_suspect(job, bool(verdict.crashes)):
+            job.envelope.notes = verdict
+            if verdict.key is not None and self._read_key is None:
+                self._warn_of_keys()
+            self._accept(job)
+
+    def _send_on(self, job: Job, move: Move, first_look: bool) -> None:
+        if move.outcome is Outcome.SUSPECTED:
+            self._site.shared.quarantine.stir(self._clock.monotonic())
+        if move.delay_ms and job.place is not Place.PRIMARY and first_look:
+            # Early: clocks differ, or a level is missing. Going straight back could be a hot loop.
+            if move.delay_ms > ladder.TICK_MS:
+                self._site.shared.upkeep.request(self._site.name)
+            job.open().notes = move.notes
+            self._pause(job, min(move.delay_ms / 1000, LONGEST_PAUSE))
+        else:
+            self._settler.move(job, move)
+
+    def _may_try_suspect(self, job: Job, has_crashed: bool) -> bool:
+        quarantine = self._site.shared.quarantine
+        if has_crashed and not quarantine.enter(job):
+            notes = job.notes._replace(crashes=(job.notes.crashes or 0) + job.open().returns)
+            self._settler.move(job, Move(Outcome.SUSPECTED, Place.SECONDARY, notes, 2000))
+            return False
+        if (wait := quarantine.calm_in(self._clock.monotonic())) > 0:
+            self._pause(job, wait)
+        return wait <= 0
+
+    def _pause(self, job: Job, seconds: float) -> None:
+        def look_again() -> None:
+            del self.paused[job]
+            self._examine(job, first_look=False)
+            self._line.on_ready()
+
+        self.paused[job] = self._loop.call_later(seconds + 0.002, look_again)
+
+    def _accept(self, job: Job) -> None:
+        if self._read_key is not None:
+            shared = self._site.shared
+            message: Message[Any]
+            message = Message(
+                job.delivery, job.envelope, self._site.pool, shared.state, self._decode
+            )
+            if (key := self._read_key(message)) is not None:
+                job.claim = self._claim(job, self._scope + key)
+        self._line.add(job)
+
+    def _claim(self, job: Job, key: bytes) -> Claim:
+        # Now, and not when it arrived: it may have paused since, until it was due.
+        claim = Claim(key, dedup.micros(self._clock.monotonic()))
+        if job.envelope is None:
+            return claim
+        if self._site.route.kind is Kind.PAYLOAD:
+            claim.hurried = job.delivery.redelivered  # the run that it would wait for is its own
+        else:
+            claim.stamp = Stamp.read(job.notes.stamp, self._site.shared.store.clock)
+            claim.patient = bool(job.notes.again)
+        claim.hurried |= job.place is Place.SUSPECT
+        return claim
+
+    def _warn_of_keys(self) -> None:
+        if not self._warned_of_keys:
+            self._warned_of_keys = True
+            log.warning(
+                "route %s gets messages with a twopool-key, but does not fold: every copy runs",
+                self._site.name,
+            )

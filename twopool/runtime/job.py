@@ -1,0 +1,50 @@
+"""A delivery on its way through a pool."""
+
+from twopool.broker.port import Subscription
+from twopool.envelope import Envelope
+from twopool.notes import Notes, Place
+from twopool.policy.dedup import Claim
+from twopool.wire.frames import Delivery
+
+
+class Job:
+    __slots__ = ("arrived", "claim", "copies", "delivery", "envelope", "place", "source")
+
+    def __init__(self, delivery: Delivery, source: Subscription, place: Place, now: float) -> None:
+        self.delivery = delivery
+        self.source = source  # never a channel number, which a later channel may have too
+        self.place = place
+        self.arrived = now
+        self.envelope: Envelope | None = None  # most fresh messages are never opened
+        self.claim: Claim | None = None  # only on a route that folds
+        self.copies = 1
+
+    def open(self) -> Envelope:
+        if self.envelope is None:
+            self.envelope = Envelope.open(self.delivery)
+        return self.envelope
+
+    @property
+    def notes(self) -> Notes:
+        return self.open().notes
+
+    @property
+    def can_expire(self) -> bool:
+        return self.envelope is not None and self.envelope.notes.expires is not None
+
+    @property
+    def batch_limit(self) -> int | None:
+        return None if self.envelope is None else self.envelope.notes.batch
+
+    def absorb(self, later: "Job") -> None:
+        """Fold a copy into this job's place in line. `later` is left holding the loser."""
+        assert self.claim is not None
+        assert later.claim is not None
+        if self.claim.absorb(later.claim):
+            self.delivery, later.delivery = later.delivery, self.delivery
+            self.envelope, later.envelope = later.envelope, self.envelope
+            self.source, later.source = later.source, self.source
+        self.copies += later.copies
+        if self.envelope is not None and self.envelope.notes.attempts:
+            fewest = min(self.envelope.notes.attempts, later.notes.attempts or 0)
+            self.envelope.notes = self.envelope.notes._replace(attempts=fewest)

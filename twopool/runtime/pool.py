@@ -1,0 +1,225 @@
+"""One pool of one route. Each route has two, and they share nothing that can fill up.
+
+A message goes one way: feed, intake, line, a slot's runner, settler.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, cast
+
+from twopool.broker.port import Subscription
+from twopool.config import BufferSettings, Kind
+from twopool.notes import Place
+from twopool.observe.meter import Meter
+from twopool.policy import dedup, moves
+from twopool.policy.buffer import Trigger
+from twopool.runtime.feed import Feed
+from twopool.runtime.gate import Gate
+from twopool.runtime.intake import Intake
+from twopool.runtime.job import Job
+from twopool.runtime.line import Line
+from twopool.runtime.pacer import Pacer
+from twopool.runtime.runner import Runner
+from twopool.runtime.settle import Settler
+from twopool.runtime.site import Site
+from twopool.runtime.slots import Slots
+from twopool.runtime.threads import Threads
+from twopool.runtime.turn import Turn
+from twopool.wire.frames import Delivery
+
+log = logging.getLogger("twopool.worker")
+
+TICK = 0.05
+
+# For a batch handler: soon when messages are few, and full when they are many.
+_BATCH_BUFFER = BufferSettings(size=100, max_wait=0.1, idle=0.01)
+# A backlog of references folds far better if it may gather before any of it runs.
+_BACKLOG_BUFFER = BufferSettings(size=500, max_wait=1, idle=0.05)
+
+
+class Pool:
+    def __init__(self, site: Site) -> None:
+        shared, route, handler = site.shared, site.route, site.handler
+        secondary = site.pool is Place.SECONDARY
+        intake_turn, run_turn = shared.secondary_turns if secondary else (Turn(), Turn())
+        buffer, decode = _buffer(site), handler.decoder()
+        self.site = site
+        self.meter = Meter(site.name, site.pool)
+        self._loop = asyncio.get_running_loop()
+        self._now = shared.clock.monotonic
+        self._threads = None
+        call = cast(Callable[[Any], Awaitable[object]], handler.function)
+        if not handler.is_async:
+            self._threads = Threads(handler.function, f"twopool {site.name} {site.pool}")
+            call = self._threads.call
+
+        repair = partial(shared.upkeep.request, site.name)
+        self._settler = Settler(shared.names, shared.sender, self.meter, repair)
+        self._line = Line(buffer, handler.batch, self._settler, self.meter, shared.clock)
+        self._intake = Intake(site, self._line, self._settler, intake_turn, decode)
+        rules = dedup.Rules.of(route, secondary=secondary)
+        gate = Gate(shared.store, rules, self._line, self._settler) if dedup.folds(route) else None
+        self._runner = Runner(
+            pool=site.pool,
+            call=call,
+            batch=handler.batch,
+            decode=decode,
+            state=shared.state,
+            schedule=route.retry,
+            gate=gate,
+            throttle=site.throttle,
+            settler=self._settler,
+            meter=self.meter,
+            clock=shared.clock,
+        )
+        self.slots = Slots(
+            site.concurrency, self._line.ready, self._runner, run_turn, shared.on_fault
+        )
+        self._line.on_ready = self._dispatch
+        places = (Place.SECONDARY, Place.SUSPECT) if secondary else (Place.PRIMARY,)
+        self.feeds = [Feed(site, place, self._receive, self._forget_lost) for place in places]
+        self._pacer = Pacer(site, buffer, self.feeds[0], self.meter)
+
+        self._ticker: asyncio.Handle | None = None
+        self._swept = -math.inf
+        self._concluding: set[asyncio.Task[None]] = set()
+        self._was_stuck = False
+
+    @property
+    def is_attached(self) -> bool:
+        return all(feed.prefetch for feed in self.feeds)
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.slots.capacity == 0
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.slots.active or self._concluding)
+
+    @property
+    def is_moving(self) -> bool:
+        return bool(self._settler.moving)
+
+    def flush(self) -> None:
+        self._line.flush(Trigger.STOP)
+        self.slots.wake()
+
+    def pause(self) -> None:
+        """Start no more runs, and stop consuming."""
+        self.slots.is_open = False
+        for feed in self.feeds:
+            feed.want(0)
+
+    def release(self, unwanted: Callable[[Job], bool] = lambda _: True) -> None:
+        """Hand back jobs that have not started."""
+        for job in self._intake.remove(unwanted) + self._line.remove(unwanted):
+            self._settler.release(job)
+
+    def release_running(self) -> None:
+        for run in self.slots.give_up(math.inf, cancel=True):
+            for job in run.jobs:
+                self._settler.release(job)
+
+    def close(self) -> None:
+        self.slots.give_up(math.inf, cancel=True)  # so that no cancelled run counts as a failure
+        self.slots.close()
+        self._intake.remove(lambda _: True)
+        self._line.remove(lambda _: True)
+        self._settler.abandon(everything=True)
+        if self._threads is not None:
+            self._threads.close()
+
+    def _receive(self, place: Place, source: Subscription, deliveries: list[Delivery]) -> None:
+        self._intake.receive(place, source, deliveries)
+        if place is not Place.SUSPECT:
+            self._pacer.weigh(deliveries)
+        if self._ticker is None:
+            self._ticker = self._loop.call_soon(self._tick)
+
+    def _forget_lost(self) -> None:
+        """The broker delivers them again, and the new deliveries must not fold into the old."""
+        self._intake.remove(_is_lost)
+        self._line.remove(_is_lost)
+        self._settler.abandon()
+
+    def _dispatch(self) -> None:
+        breaker, ready = self.site.throttle.breaker, self._line.ready
+        if breaker is not None and breaker.sheds and self.site.pool is Place.PRIMARY:
+            free = max(self.slots.capacity - self.slots.in_use, 0)
+            while len(ready) > free:
+                self._demote_first()
+        self.slots.wake()
+
+    def _demote_first(self) -> None:
+        for job in self._line.remove_first():
+            self._settler.move(job, moves.demote(job.notes))
+
+    def _tick(self) -> None:
+        """All that depends on time passing. It runs only while the pool holds something."""
+        now = self._now()
+        self._time_out(now)
+        if self.slots.is_open:
+            self._limit_waiting(now)
+            self._follow_capacity()
+            self._dispatch()
+        is_idle = not (any(feed.held for feed in self.feeds) or self.is_running or self._was_stuck)
+        self._ticker = None if is_idle else self._loop.call_later(TICK, self._tick)
+
+    def _time_out(self, now: float) -> None:
+        timeout = self.site.route.timeout
+        # A thread cannot be cancelled: its slot waits for it, out of the way.
+        for run in self.slots.give_up(now - timeout, cancel=self._threads is None):
+            error = TimeoutError(f"the handler took longer than {timeout:g} s")
+            task = self.slots.spawn(self._runner.conclude(run, error))
+            self._concluding.add(task)
+            task.add_done_callback(self._concluding.discard)
+
+    def _limit_waiting(self, now: float) -> None:
+        ready, limit = self._line.ready, self.site.hold_limit
+        demote_after = self.site.route.primary.demote_after
+        if demote_after and self.site.pool is Place.PRIMARY:
+            # The broker leaves prefetched messages alone. Time in the buffer was asked for.
+            buffer = self.site.route.buffer
+            stale = now - demote_after - (buffer.max_wait if buffer else 0)
+            while ready and ready[0][0].arrived < stale:
+                self._demote_first()
+        if now - self._swept > limit / 4:  # the broker's ack timeout would close the channel
+            self._swept = now
+            self.release(lambda job: now - job.arrived > limit)
+
+    def _follow_capacity(self) -> None:
+        stuck = self.is_stuck
+        if stuck and not self._was_stuck:
+            log.error(
+                "the %s pool of route %s is stuck: %d runs of %s hang past their timeout. "
+                "It leaves its messages to other workers until one of them returns.",
+                self.site.pool,
+                self.site.name,
+                len(self.slots.overrun),
+                self.site.handler.name,
+            )
+        self._was_stuck = stuck
+        for feed in self.feeds if stuck else self.feeds[1:]:
+            feed.want(0 if stuck else 1)
+        if not stuck:
+            aside = len(self._line.aside) + len(self._intake.paused)
+            busy = self.slots.take_busy_time()
+            self._pacer.adjust(busy, bool(self._line.ready), aside, len(self._settler.moving))
+        elif not any(feed.prefetch for feed in self.feeds):
+            self.release()
+
+
+def _is_lost(job: Job) -> bool:
+    return job.source.ended.done()
+
+
+def _buffer(site: Site) -> BufferSettings | None:
+    if site.route.buffer is not None:
+        return site.route.buffer
+    if site.pool is Place.SECONDARY and site.route.kind in (Kind.REFERENCE, Kind.SIGNAL):
+        return _BACKLOG_BUFFER
+    return _BATCH_BUFFER if site.handler.batch else None

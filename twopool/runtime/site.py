@@ -1,0 +1,52 @@
+"""What a pool is given to work with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from twopool.broker.port import Sender, Session
+from twopool.clock import Clock
+from twopool.config import Route
+from twopool.notes import Place
+from twopool.policy.throttle import Throttle
+from twopool.runtime.handler import Handler
+from twopool.runtime.quarantine import Quarantine
+from twopool.runtime.turn import Turn
+from twopool.runtime.upkeep import Upkeep
+from twopool.stores.base import Store
+from twopool.topology.names import Names
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """The same for every pool of a worker."""
+
+    names: Names
+    scope: str  # the vhost and the namespace
+    clock: Clock
+    state: object
+    sender: Sender
+    store: Store
+    upkeep: Upkeep
+    on_fault: Callable[[BaseException], None]  # for a bug in twopool itself
+    quarantine: Quarantine = field(default_factory=Quarantine)
+    # All secondary pools together get one share of the loop to admit, and one to run.
+    secondary_turns: tuple[Turn, Turn] = field(default_factory=lambda: (Turn(), Turn()))
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """One pool of one route."""
+
+    shared: Shared
+    name: str
+    route: Route
+    handler: Handler
+    throttle: Throttle  # the route's other pool has the same one
+    hold_limit: float
+    pool: Place
+    session: Session
+
+    @property
+    def concurrency(self) -> int:
+        route = self.route
+        return (route.primary if self.pool is Place.PRIMARY else route.secondary).concurrency

@@ -1,0 +1,72 @@
+"""A worker that has the process to itself: its own loop, and the signals."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import uvloop
+
+from twopool.runtime.worker import STEP, Worker
+
+log = logging.getLogger("twopool.worker")
+
+
+class LoopBlocked(BaseException):
+    """Raised inside an async handler that has kept the event loop past its timeout."""
+
+
+def run_until_signalled(
+    build: Callable[[], Worker], serve: Callable[[Worker], Awaitable[None]], grace: float
+) -> None:
+    """SIGTERM or SIGINT stops it in order. A second one ends the process at once."""
+
+    async def main() -> None:
+        worker = build()
+        _handle_stop_signals(grace)
+        _interrupt_overdue_handlers(worker)
+        gc.freeze()  # so that no collection walks the imported modules while a message waits
+        await serve(worker)
+
+    with suppress(asyncio.CancelledError):
+        uvloop.run(main())
+
+
+def _handle_stop_signals(grace: float) -> None:
+    """Not through the loop, which a handler may be blocking."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    def stop(*_: object) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: _exit("a second signal"))
+        backstop = threading.Timer(grace + 4 * STEP, _exit, ["the deadline has passed"])
+        backstop.daemon = True
+        backstop.start()
+        with suppress(RuntimeError):  # the loop has closed
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+
+
+def _interrupt_overdue_handlers(worker: Worker) -> None:
+    """Only a signal can end an async handler that never awaits."""
+
+    def interrupt(*_: object) -> None:
+        if worker.watchdog.is_overdue():
+            raise LoopBlocked("the handler blocked the event loop past its timeout")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    worker.watchdog.on_overdue = partial(signal.pthread_kill, threading.get_ident(), signal.SIGALRM)
+
+
+def _exit(why: str) -> NoReturn:
+    log.warning("stopping at once: %s. The broker takes back what was not acknowledged.", why)
+    os._exit(1)

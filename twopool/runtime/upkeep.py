@@ -1,0 +1,103 @@
+"""Keeping the topology in place under a running worker."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from twopool.broker.port import Admin
+from twopool.config import Config
+from twopool.errors import BrokerError, Rejected, TopologyError, TwopoolError
+from twopool.notes import Place
+from twopool.topology.declare import NotReady, ensure_route, ensure_shared, is_migrating
+from twopool.topology.names import Names
+
+log = logging.getLogger("twopool.worker")
+
+SHORTEST_GAP, LONGEST_GAP = 1, 5
+
+
+class Upkeep:
+    def __init__(self, admin: Admin, config: Config, *, declare: bool) -> None:
+        self.unready: dict[str, str] = {}  # each route, and why
+        self._admin = admin
+        self._config = config
+        self._names = Names(config.namespace)
+        self._declare = declare
+        self._suspected: set[str] = set()
+        self._requested = asyncio.Event()
+        self._warned: set[str] = set()
+
+    async def start(self) -> None:
+        """Raises on what waiting cannot mend."""
+        if not self._declare:
+            await self._verify()
+            return
+        try:
+            await ensure_shared(self._admin, self._names)
+            for name in self._config.routes:
+                await self._ensure(name, tolerated=NotReady)
+        except BrokerError as fault:
+            if isinstance(fault, Rejected) and fault.code == 403:
+                advice = "declare as another user, and run with --no-declare"
+                raise Rejected(f"{fault}: {advice}", 403) from None
+            for name in self._config.routes:  # such as a race with another worker's declaring
+                self.request(name)
+
+    def request(self, route: str, fault: str | None = None) -> None:
+        """Something of this route, or of the ladder, may be missing."""
+        if fault is not None:
+            self._warn(
+                f"cannot move a message of route {route}, which stays unacknowledged: {fault}"
+            )
+        if self._declare:
+            self._suspected.add(route)
+            self._requested.set()
+
+    async def check_may_consume(self, route: str) -> None:
+        if await is_migrating(self._admin, self._names, route):
+            raise NotReady(f"route {route} is being migrated")
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LONGEST_GAP if self.unready else None):
+                    await self._requested.wait()
+            self._requested.clear()
+            suspected, self._suspected = self._suspected, set()
+            try:
+                if suspected:
+                    await ensure_shared(self._admin, self._names)
+                for name in suspected.union(self.unready):
+                    await self._ensure(name, tolerated=TopologyError)
+            except TwopoolError as fault:
+                self._warn(f"cannot repair the topology: {fault}")
+                for name in suspected:
+                    self.request(name)
+            await asyncio.sleep(SHORTEST_GAP)
+
+    async def _ensure(self, name: str, tolerated: type[TopologyError]) -> None:
+        try:
+            for text in await ensure_route(
+                self._admin, self._names, name, self._config.routes[name]
+            ):
+                self._warn(text)
+        except tolerated as fault:
+            self.unready[name] = str(fault)
+            self._warn(str(fault))
+        else:
+            self.unready.pop(name, None)
+
+    async def _verify(self) -> None:
+        for name in self._config.routes:
+            if await is_migrating(self._admin, self._names, name):
+                continue
+            for queue in (self._names.queue(name, place) for place in Place):
+                if not await self._admin.has_queue(queue):
+                    raise TopologyError(f"queue {queue} does not exist: run `twopool declare`")
+
+    def _warn(self, text: str) -> None:
+        """The same text is logged at most once a minute."""
+        if text not in self._warned:
+            self._warned.add(text)
+            asyncio.get_running_loop().call_later(60, self._warned.discard, text)
+            log.warning("%s", text)
