@@ -73,6 +73,9 @@ class Client:
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         self._input.close()
         self._socket.close()
 

@@ -1,4 +1,8 @@
-"""Faults of a node that a test has started for itself."""
+"""Faults on the broker's side. All but the last are for a node that a test started for itself."""
+
+from contextlib import contextmanager
+
+from tests.support.waiting import eventually
 
 
 def crash(node):
@@ -9,3 +13,32 @@ def crash(node):
     """
     node.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
     node.kill()
+
+
+@contextmanager
+def memory_alarm(node):
+    _set_watermark(node, "0.0000001", alarm=True)
+    try:
+        yield
+    finally:
+        _set_watermark(node, "0.6", alarm=False)
+
+
+def _set_watermark(node, share, alarm):
+    node.ctl("set_vm_memory_high_watermark", share)
+    eventually(lambda: ("memory" in node.ctl("eval", "rabbit_alarm:get_alarms().")) == alarm)
+
+
+def close_connections(node, vhost, *, expected):
+    """Have the broker close twopool's connections, once it lists that many. Not the test's own."""
+
+    def listed():
+        names = [
+            connection["name"]
+            for connection in node.api("GET", "vhosts", vhost, "connections")
+            if "twopool" in connection.get("user_provided_name", "")
+        ]
+        return len(names) >= expected and names
+
+    for name in eventually(listed):
+        node.api("DELETE", "connections", name)

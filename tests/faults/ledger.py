@@ -1,0 +1,86 @@
+"""Accounts for every message that the broker confirmed: handled, parked or still waiting."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+# A body may begin with packed properties, so the id is searched for.
+ID = re.compile(rb'\{"id": (\d+)')
+
+
+class Entry(NamedTuple):
+    """A line of the workers' journal."""
+
+    event: str
+    id: int
+    key: str | None
+    attempt: int
+    pool: str
+    began: float
+    pid: int
+
+
+class Sent(NamedTuple):
+    key: str | None
+    at: float
+
+
+class Ledger:
+    def __init__(self, journal):
+        self.sent = {}
+        self.parked = {}
+        self.waiting = {}
+        self._journal = journal
+        self._partial = b""
+        self._runs = defaultdict(list)
+        self._successes = Counter()
+        self._latest_success = defaultdict(float)  # by key
+
+    def runs(self, id):
+        self._catch_up()
+        return list(self._runs.get(id, ()))
+
+    def attempts(self, id):
+        return [run.attempt for run in self.runs(id)]
+
+    def successes(self, id):
+        self._catch_up()
+        return self._successes[id]
+
+    def started(self, ids):
+        self._catch_up()
+        return all(id in self._runs for id in ids)
+
+    def handled(self, ids):
+        self._catch_up()
+        return all(map(self._is_handled, ids))
+
+    @property
+    def duplicates(self):
+        self._catch_up()
+        return self._successes.total() - len(self._successes)
+
+    def found(self, raws, *, parked):
+        for raw in raws:
+            (self.parked if parked else self.waiting)[int(ID.search(raw.body)[1])] = raw
+
+    def gap(self):
+        self._catch_up()
+        absent = self.sent.keys() - self._successes.keys() - self.parked.keys()
+        return sorted(id for id in absent - self.waiting.keys() if not self._is_handled(id))
+
+    def _is_handled(self, id):
+        """A reference is also covered by a success for its key that began after it was sent."""
+        key, at = self.sent[id]
+        return id in self._successes or (key is not None and self._latest_success[key] > at)
+
+    def _catch_up(self):
+        *lines, self._partial = (self._partial + self._journal.read()).split(b"\n")
+        for line in lines:
+            entry = Entry(**json.loads(line))
+            if entry.event == "run":
+                self._runs[entry.id].append(entry)
+            else:
+                self._successes[entry.id] += 1
+                self._latest_success[entry.key] = max(self._latest_success[entry.key], entry.began)

@@ -1,0 +1,55 @@
+"""Three nodes, and the loss of the one that leads a busy queue."""
+
+import pytest
+
+from tests.faults.rig import level, queue
+from tests.support import eventually
+from tests.support.nodes import crash
+from twopool.testing.node import throwaway_cluster
+
+
+@pytest.fixture
+def nodes():
+    with throwaway_cluster(3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def url(nodes):
+    return nodes[0].url
+
+
+def roles(name, asked):
+    """Node name to its Raft state in this queue."""
+    rows = asked.ctl(
+        "eval",
+        f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{name}">>)),'
+        "{ok, Members, {_, Leader}} = ra:members(amqqueue:get_pid(Q), 30000),"
+        '[io:format("~s ~s~n", [N, N == Leader]) || {_, N} <- Members], ok.',
+    )
+    return dict(row.split() for row in rows.splitlines() if " " in row)
+
+
+def test_killing_the_leader_of_the_primary_queue_then_of_a_ladder_queue_loses_nothing(
+    rig, ledger, nodes
+):
+    rig.configure('[routes.work]\nretry = { first = "2s" }')
+    worker = rig.worker(url=",".join(node.url for node in nodes))
+    asked = nodes[0]
+    for name in (queue("primary"), level(4)):
+        members = roles(name, asked)
+        assert len(members) == 3
+        (leader,) = (node for node in nodes if members[node.name] == "true")
+        asked = next(node for node in nodes if node is not leader)
+        rig.reconnect(asked.url)
+        rig.send_all([{"sleep": 0.02, "fail": number % 2} for number in range(2000)])
+        eventually(lambda: rig.client.count(level(4)))
+
+        crash(leader)
+
+        assert rig.gap()
+        rig.settle(timeout=240)
+        assert roles(name, asked)[leader.name] == "false"
+        leader.start()
+    assert not ledger.parked
+    assert "reconnected" in worker.output

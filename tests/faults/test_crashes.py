@@ -1,0 +1,68 @@
+"""Workers that die, of a message or of a signal."""
+
+import pytest
+
+from tests.faults.rig import open_gate, queue
+from tests.support import eventually
+
+
+def restart_until_settled(rig):
+    """Be the supervisor. Returns the number of crashes."""
+    for crashes in range(11):
+        worker = rig.start()
+        eventually(lambda worker=worker: not worker.alive or not rig.gap())
+        if worker.alive:
+            return crashes
+        assert worker.wait() == 70
+    pytest.fail("still crashing")
+
+
+@pytest.mark.parametrize(("key", "neighbours"), [("work", 999), ("work.secondary", 5000)])
+def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_not(
+    rig, ledger, key, neighbours
+):
+    rig.configure()
+    orders = [{}] * neighbours
+    orders.insert(neighbours // 2, {"do": "crash"})
+    culprit = rig.send_all(orders, key)[neighbours // 2]
+
+    crashes = restart_until_settled(rig)
+
+    assert 1 <= crashes <= 10
+    assert list(ledger.parked) == [culprit]
+    assert ledger.parked[culprit].header("twopool-reason") == "crashed"
+
+
+def test_messages_returned_twice_run_one_at_a_time_in_the_secondary_pool(rig, ledger):
+    rig.configure()
+    ids = rig.send_all([{"gate": "go", "sleep": 0.05}] * 5)
+    for runs in (1, 2):
+        worker = rig.worker()
+        eventually(lambda runs=runs: all(len(ledger.runs(id)) == runs for id in ids))
+        worker.kill()
+
+    rig.worker()
+
+    eventually(lambda: rig.client.count(queue("suspect")) == 4)
+    eventually(lambda: any(len(ledger.runs(id)) == 3 for id in ids))
+    assert sorted(len(ledger.runs(id)) for id in ids) == [2, 2, 2, 2, 3]
+    open_gate("go")
+    rig.settle()
+    assert {(ledger.runs(id)[-1].pool, ledger.runs(id)[-1].attempt) for id in ids} == {
+        ("secondary", 1)
+    }
+    assert not ledger.parked
+
+
+def test_a_worker_killed_in_the_middle_of_a_batch_loses_none_of_it(rig, ledger):
+    rig.configure('[routes.work]\nbuffer = { size = 10, max_wait = "500ms" }')
+    ids = rig.send_all([{"gate": "go"}] * 25)
+    worker = rig.worker()
+    eventually(lambda: ledger.started(ids[:10]))
+
+    worker.kill()
+
+    open_gate("go")
+    rig.worker()
+    rig.settle()
+    assert (ledger.parked, ledger.duplicates) == ({}, 0)

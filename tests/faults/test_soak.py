@@ -1,0 +1,169 @@
+"""Waves of messages, each met by a fault, in a seeded order. `--long-soak` runs the long form.
+
+Two workers share the load. One is killed, stopped and paused; the other lives through it all, and
+its memory is watched.
+"""
+
+import random
+import signal
+import statistics
+import time
+
+import psutil
+import pytest
+
+from tests.faults.rig import queue
+from tests.support import eventually
+from tests.support.nodes import close_connections, crash, memory_alarm
+from twopool.testing.node import throwaway_node
+
+PLAIN = "[routes.work]\n[routes.idle]"
+FOLDING = """
+    [routes.work]
+    buffer = { size = 50, max_wait = "100ms" }
+    dedup = { key = "json:id", window = "10s" }
+    [routes.references]
+    kind = "reference"
+    buffer = { size = 50, max_wait = "100ms" }
+    dedup = { key = "json:key", window = "500ms" }
+    [routes.idle]
+"""
+
+
+@pytest.fixture
+def node():
+    with throwaway_node() as own:
+        yield own
+
+
+class Storm:
+    """Each fault checks that it happened, and returns once its cause is gone."""
+
+    def __init__(self, rig, node, proxy, redis):
+        self.rig, self.node, self.proxy, self.redis = rig, node, proxy, redis
+        self.survivor = rig.start(url=proxy.url)
+        self.victim = rig.start(url=proxy.url)
+
+    def wait_for_both_workers(self):
+        unseen = {self.survivor.pid, self.victim.pid}
+
+        def both_answer():
+            assert self.survivor.alive
+            assert self.victim.alive
+            probes = self.rig.send_all([{"sleep": 0.01}] * 4, "idle")
+            eventually(lambda: self.rig.ledger.handled(probes))
+            unseen.difference_update(self.rig.ledger.runs(id)[-1].pid for id in probes)
+            return not unseen
+
+        eventually(both_answer)
+
+    def kill_worker(self):
+        assert self.victim.kill() == -signal.SIGKILL
+        self.victim = self.rig.start(url=self.proxy.url)
+
+    def stop_worker(self):
+        assert self.victim.stop() == 0
+        self.victim = self.rig.start(url=self.proxy.url)
+
+    def pause_worker(self):
+        self.victim.signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(self.victim.pid).status() == psutil.STATUS_STOPPED)
+        time.sleep(0.5)
+        self.victim.signal(signal.SIGCONT)
+
+    def cut(self):
+        assert self.proxy.cut()
+
+    def stall_then_cut(self):
+        assert self.proxy.stall()
+        time.sleep(0.5)
+        self.proxy.cut()
+
+    def slow_network(self):
+        self.proxy.delay = 0.1
+        began = time.monotonic()
+        self.rig.prove_working("idle")
+        assert time.monotonic() - began >= 0.1
+        self.proxy.delay = 0
+
+    def close_from_broker(self):
+        close_connections(self.node, self.rig.client.vhost, expected=4)
+
+    def delete_queue(self):
+        self.rig.client.delete_queue(queue("secondary", "idle"))
+        eventually(lambda: self.rig.client.consumers(queue("secondary", "idle")))
+
+    def alarm(self):
+        with memory_alarm(self.node):
+            time.sleep(0.3)
+
+    def crash_node(self):
+        crash(self.node)
+        self.node.start()
+        self.rig.reconnect()
+
+    def kill_redis(self):
+        self.redis.kill()
+        assert self.rig.gap()
+        self.rig.settle()
+        self.redis.start()
+
+
+FAULTS = [
+    Storm.kill_worker,
+    Storm.stop_worker,
+    Storm.pause_worker,
+    Storm.cut,
+    Storm.stall_then_cut,
+    Storm.slow_network,
+    Storm.close_from_broker,
+    Storm.delete_queue,
+    Storm.alarm,
+    Storm.crash_node,
+]
+
+
+def send_wave(rig, chance, number, size, folding):
+    """Returns the ids that can only end up parked."""
+    failures = chance.choices([0, 1, 2, 99], weights=[80, 15, 4, 1], k=size)
+    orders = [{"sleep": 0.02, "fail": count} for count in failures]
+    if folding:
+        # Each key is in two waves, so a success in the first must not cover the second.
+        keys = [f"{number + chance.randrange(2)}/{chance.randrange(50)}" for _ in range(size // 2)]
+        rig.send_all([{"key": key, "fail": chance.randrange(2)} for key in keys], "references")
+        orders = orders[size // 2 :]
+    ids = rig.send_all(orders)
+    return {id for id, each in zip(ids, orders, strict=True) if each["fail"] == 99}
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("folding", [False, True], ids=["plain", "folding"])
+def test_mixed_faults_lose_nothing(
+    rig, ledger, node, proxy, redis_server, request, monkeypatch, folding
+):
+    rounds, size = (10, 2000) if request.config.getoption("--long-soak") else (1, 500)
+    chance = random.Random(7)
+    faults = chance.sample(FAULTS * rounds, len(FAULTS) * rounds)
+    if folding:
+        monkeypatch.setenv("TWOPOOL_DEDUP_URL", redis_server.url)
+        faults.insert(len(faults) // 2, Storm.kill_redis)
+    rig.configure(FOLDING if folding else PLAIN)
+    storm = Storm(rig, node, proxy, redis_server)
+    doomed, memory = set(), []
+
+    for number, fault in enumerate(faults):
+        storm.wait_for_both_workers()
+        doomed |= send_wave(rig, chance, number, size, folding)
+        fault(storm)
+        memory.append(storm.survivor.memory / 1e6)
+    rig.settle(timeout=240)
+
+    third = len(memory) // 3
+    middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
+    print(
+        f"{len(ledger.sent)} messages, {len(faults)} faults, none lost, {len(doomed)} parked,"
+        f" {ledger.duplicates} duplicates; memory in MB: {memory[0]:.0f} after the first fault,"
+        f" {middle:.0f} in the middle third, {last:.0f} in the last"
+    )
+    assert set(ledger.parked) == doomed
+    assert last - middle < 10
