@@ -1,6 +1,7 @@
 """A real worker inside an async test."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 
 from tests.support.waiting import soon
@@ -30,3 +31,25 @@ async def running(app, routes=(), **options):
         task.cancel()
         await asyncio.wait([task])
     assert task.cancelled(), task.exception()
+
+
+class Runs(list):
+    """What a handler saw. Each message gains `at`, the Unix time at which its run began."""
+
+    def __init__(self, app, route, error=None):
+        @app.handler(route)
+        async def record(message):
+            message.at = time.time()
+            self.append(message)
+            if error is not None:
+                raise error
+
+    async def reach(self, count):
+        await soon(lambda: len(self) >= count)
+        return self
+
+
+async def parked(client, route, count=1):
+    """Take a route's parked messages, once there are that many."""
+    await soon(lambda: client.count(f"shop.{route}.parked") >= count)
+    return client.take(f"shop.{route}.parked")
