@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from twopool.broker.port import Admin, Binding, Exchange, Queue
 from twopool.errors import Rejected, TopologyError
-from twopool.topology.plan import TTL, Item
+from twopool.topology.plan import TTL, Item, without_ttl
 
 _INEQUIVALENT = re.compile(
     r"inequivalent arg '([^']+)'(?:.* but current is (?:(none)|(?:the value )?'([^']*)'))?"
@@ -70,7 +70,7 @@ async def _behind(admin: Admin, item: Exchange | Queue, first: Difference) -> Co
     """The broker names only the first difference, and a harmless one may hide others."""
     if not first.is_ttl:
         return None
-    arguments = {key: value for key, value in item.arguments.items() if key != TTL}
+    arguments = without_ttl(item.arguments)
     if first.current is not None:
         arguments[TTL] = int(str(first.current))
     return await declare_or_compare(admin, replace(item, arguments=arguments))

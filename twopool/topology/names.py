@@ -44,9 +44,9 @@ class Names:
         """An exchange that exists only while the route's queues are being replaced."""
         return f"{self.namespace}.{route}.migrating"
 
-    def holding(self, route: str, place: Place) -> str:
+    def holding(self, queue: str) -> str:
         """The queue that stands in for one that is being replaced."""
-        return f"{self.queue(route, place)}.holding"
+        return f"{queue}.holding"
 
     @property
     def lock(self) -> str:

@@ -69,6 +69,15 @@ def subscriptions(names: Names, name: str, route: Route) -> list[Binding]:
     return [Binding(bind.exchange, queue, bind.key) for bind in dict.fromkeys(route.bind)]
 
 
+def holding(names: Names, queue: Queue) -> Queue:
+    """It stands in for a queue that is being replaced, and demotes nothing meanwhile."""
+    return Queue(names.holding(queue.name), without_ttl(queue.arguments))
+
+
+def without_ttl(arguments: Arguments) -> dict[str, str | int]:
+    return {key: value for key, value in arguments.items() if key != TTL}
+
+
 def _dead_letters_to(exchange: str, key: str | None = None) -> dict[str, str | int]:
     return {
         **DURABLE,

@@ -1,0 +1,38 @@
+"""Creating what is missing, and sending stray messages back to their routes."""
+
+from contextlib import suppress
+
+from twopool.errors import TopologyError
+from twopool.operate.site import Site
+from twopool.topology.declare import MAKE_ROOM, MIGRATE, NotReady, ensure_route, ensure_shared
+from twopool.topology.drift import Drift
+
+
+async def declare(site: Site, drift: Drift) -> None:
+    """On a conflict, nothing is changed."""
+    refuse_foreign(drift)
+    if drift.unfinished:
+        raise TopologyError(
+            f"the migration of route {drift.unfinished[0]} is unfinished; {MIGRATE}"
+        )
+    if drift.outdated:
+        raise TopologyError(f"{drift.outdated[0]}; {MIGRATE}")
+    await ensure_all(site)
+
+
+def refuse_foreign(drift: Drift) -> None:
+    if drift.foreign:
+        raise TopologyError(f"{drift.foreign[0]}; {MAKE_ROOM}")
+
+
+async def ensure_all(site: Site) -> None:
+    await ensure_shared(site.session, site.names)
+    for name, route in site.config.routes.items():
+        with suppress(NotReady):  # the next survey tells, and the other routes need not wait
+            await ensure_route(site.session, site.names, name, route)
+
+
+async def return_strays(site: Site) -> int:
+    """A stray fell due while its route had no secondary queue. Its routing key names the route."""
+    homes = {route: site.secondary(route) for route in site.config.routes}
+    return await site.move(site.names.stray, lambda delivery: homes.get(delivery.routing_key))

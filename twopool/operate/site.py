@@ -1,0 +1,97 @@
+"""What a command that changes a namespace works with."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from twopool.broker.management import Management
+from twopool.broker.port import Binding, Sender
+from twopool.broker.rabbit import Rabbit
+from twopool.broker.session import RabbitSession
+from twopool.clock import Clock
+from twopool.config import Config, Settings
+from twopool.envelope import Envelope
+from twopool.errors import TopologyError
+from twopool.notes import Place
+from twopool.operate.transfer import Copy, transfer
+from twopool.policy.admission import with_absolute_times
+from twopool.topology.drift import Drift
+from twopool.topology.names import Names, Target
+from twopool.topology.survey import queue_bindings, survey
+from twopool.wire.frames import Delivery
+
+CONFIRM_SECONDS = 60
+
+
+class Destination(NamedTuple):
+    route: str
+    target: Target
+
+
+class Progress(Protocol):
+    def step(self, text: str) -> None: ...
+
+    def bar(self, text: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        """The value takes each further count of messages."""
+
+
+@dataclass(frozen=True)
+class Site:
+    config: Config
+    session: RabbitSession
+    sender: Sender
+    management: Management
+    progress: Progress
+
+    @property
+    def names(self) -> Names:
+        return Names(self.config.namespace)
+
+    async def survey(self) -> Drift:
+        return await survey(self.session, self.management, self.config)
+
+    def secondary(self, route: str) -> Destination:
+        return Destination(route, self.names.target(route, Place.SECONDARY))
+
+    async def bindings(self, queue: str) -> list[Binding]:
+        every = await asyncio.to_thread(queue_bindings, self.management)
+        return [binding for binding in every if binding.queue == queue]
+
+    async def refuse_if_consumed(self, queue: str) -> None:
+        _, consumers = await self.session.count(queue)
+        if consumers:
+            raise TopologyError(f"queue {queue} has {consumers} consumer(s): stop them first")
+
+    async def move(self, queue: str, where: Callable[[Delivery], Destination | None]) -> int:
+        """Move what is in a queue now. A message with no destination stays."""
+        ready, _ = await self.session.count(queue)
+        if not ready:
+            return 0
+
+        def copy_of(delivery: Delivery) -> Copy | None:
+            destination = where(delivery)
+            return self._copy(delivery, *destination) if destination else None
+
+        self.progress.step(f"going through {ready:,} message(s) in {queue}")
+        with self.progress.bar(queue, ready) as advance:
+            return await transfer(self.session, self.sender, queue, copy_of, advance)
+
+    def _copy(self, delivery: Delivery, route: str, target: Target) -> Copy:
+        """It keeps its history, and its deadline, which a copy cannot carry as an expiration."""
+        envelope = Envelope.open(delivery, self.names.queue(route, Place.PRIMARY))
+        demote_after = self.config.routes[route].primary.demote_after
+        notes = with_absolute_times(envelope, Clock().unix_ms(), demote_after)
+        return Copy(target.exchange, target.key, *envelope.seal(notes))
+
+
+@asynccontextmanager
+async def visit(settings: Settings, config: Config, progress: Progress) -> AsyncIterator[Site]:
+    broker, management = Rabbit(settings.urls), Management.of(settings)
+    async with broker.session("declare") as session:
+        sender = broker.sender("declare", CONFIRM_SECONDS)
+        try:
+            yield Site(config, session, sender, management, progress)
+        finally:
+            await sender.close()
