@@ -2,13 +2,19 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 
 from aiormq.abc import AbstractChannel
 
 from twopool.broker.link import Link
 from twopool.broker.port import Receiver
+from twopool.errors import BrokerError
 from twopool.wire.acks import Acks
 from twopool.wire.frames import Closed, Delivery, Signal
+
+# A channel keeps back the acks for a quorum queue past the first 32 in flight, and drops them if
+# it closes. Only cancelling a consumer flushes them.
+SAFE_ACKS = 24
 
 
 class RabbitSubscription:
@@ -23,6 +29,7 @@ class RabbitSubscription:
         self._receiver = receiver
         self._acks = Acks(channel.number)
         self._done: list[int] = []
+        self._acks_since_cancel = 0
         self._consumer: str | None = None
         self._consumers = (f"twopool-{count}" for count in itertools.count(1))
         link.lane.listeners[channel.number] = self
@@ -42,6 +49,8 @@ class RabbitSubscription:
                     self._queue, _never_called, consumer_tag=self._consumer
                 )
             if old is not None:
+                self._flush()
+                self._acks_since_cancel = 0
                 await self._channel.basic_cancel(old)
 
     def ack(self, tag: int) -> None:
@@ -54,6 +63,12 @@ class RabbitSubscription:
 
     async def close(self) -> None:
         self._flush()
+        if self._acks_since_cancel > SAFE_ACKS and not self.ended.done():
+            self._receiver = lambda _: None
+            with suppress(BrokerError):
+                if self._consumer is None:
+                    await self.set_prefetch(1)
+                await self.set_prefetch(0)
         self._end("it was closed")
         await self._link.close_channel(self._channel)
 
@@ -67,7 +82,9 @@ class RabbitSubscription:
             self._end(signal.text)
 
     def _flush(self) -> None:
-        self._write(self._acks.ack(self._done))
+        acks = self._acks.ack(self._done)
+        self._acks_since_cancel += len(acks)
+        self._write(b"".join(acks))
         self._done = []
 
     def _write(self, data: bytes) -> None:

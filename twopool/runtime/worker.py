@@ -131,6 +131,8 @@ class Worker:
             pool.pause()
         # Released any sooner, a delivery would come straight back.
         await _until(lambda: not any(feed.prefetch for p in pools for feed in p.feeds), STEP)
+        # Quick runs go first: their acks would be lost behind a flood of releases.
+        await _until(lambda: not any(pool.is_running for pool in pools), STEP / 4)
         for pool in pools:
             pool.release()
         await _until(lambda: not any(pool.is_running for pool in pools), deadline - loop.time())

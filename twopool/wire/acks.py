@@ -15,7 +15,7 @@ class Acks:
         self.open.update(range(self._newest + 1, newest + 1))
         self._newest = newest
 
-    def ack(self, tags: list[int]) -> bytes:
+    def ack(self, tags: list[int]) -> list[bytes]:
         """`multiple` covers every tag up to its own, so it stops below the oldest open one."""
         done = self.open.intersection(tags)  # a tag settled twice would close the channel
         self.open -= done
@@ -26,8 +26,8 @@ class Acks:
 
         ahead = sorted([tag for tag in done if tag > oldest])
         behind = done.difference(ahead)
-        together = frames.ack(self._channel, max(behind), multiple=True) if behind else b""
-        return together + b"".join([frames.ack(self._channel, tag) for tag in ahead])
+        together = [frames.ack(self._channel, max(behind), multiple=True)] if behind else []
+        return together + [frames.ack(self._channel, tag) for tag in ahead]
 
     def nack(self, tag: int, *, requeue: bool) -> bytes:
         if tag not in self.open:
