@@ -1,9 +1,10 @@
 """`App` and `Router`: a configuration, the handlers for its routes, and ways to run them."""
 
+import asyncio
 import inspect
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -103,8 +104,11 @@ class App(Router, Publisher):
         return Worker(config, self._handlers_for(config), outside, options)
 
     async def serve(self, worker: Worker) -> None:
+        # A stop is no error to the lifespan, which may have no `finally` around its `yield`.
         async with self._resources() as state:
-            await worker.run(state)
+            with suppress(asyncio.CancelledError):
+                await worker.run(state)
+        raise asyncio.CancelledError
 
     def _resources(self) -> Resources:
         lifespan: Any = self._lifespan or nullcontext()

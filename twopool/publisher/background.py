@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import gc
 import os
 import threading
 from collections.abc import Coroutine
@@ -39,9 +40,11 @@ def _close() -> None:
             asyncio.run_coroutine_threadsafe(_wind_down(), loop).result(timeout=2)
 
 
-def _renew_lock() -> None:
+def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
+    if _loops:
+        gc.freeze()  # collected, the parent's tasks would shut down the socket that it still uses
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+os.register_at_fork(after_in_child=_after_fork)
