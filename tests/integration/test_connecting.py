@@ -1,0 +1,116 @@
+"""Passwords, vhosts and TLS, and what the lane must hide from aio-pika."""
+
+import asyncio
+import logging
+from urllib.parse import quote
+
+import pytest
+import trustme
+
+from tests.support import soon
+from tests.support.embedded import QUICK, Runs, running, shop
+from twopool import AccessRefused, Publisher, Rejected, Unavailable
+from twopool.broker.port import Queue
+from twopool.broker.rabbit import Rabbit
+from twopool.config import parse_urls
+from twopool.testing.node import Tls, throwaway_node
+
+PASSWORD = "a#b@c/d%e"
+LOGIN = f"ann:{quote(PASSWORD, safe='')}"
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    leaf = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(folder / "right.pem")
+    trustme.CA().cert_pem.write_to_path(folder / "wrong.pem")
+    with throwaway_node(
+        tls=Tls(leaf.cert_chain_pems[0].bytes(), leaf.private_key_pem.bytes())
+    ) as node:
+        node.api("PUT", "users", "ann", body={"password": PASSWORD, "tags": ""})
+        node.api("PUT", "vhosts", "team")
+        for vhost in ("/", "team"):
+            rights = dict.fromkeys(["configure", "write", "read"], ".*")
+            node.api("PUT", "permissions", vhost, "ann", body=rights)
+        yield {"plain": f"127.0.0.1:{node.port}", "tls": f"127.0.0.1:{node.tls_port}", "ca": folder}
+
+
+async def test_good_forms_of_url_work(secure, monkeypatch):
+    for url in (
+        "amqp://{login}@{plain}/",
+        "amqp://{login}@{plain}/%2F",
+        "amqps://{login}@{tls}/team?cafile={ca}/right.pem",
+    ):
+        monkeypatch.setenv("TWOPOOL_URL", url.format(login=LOGIN, **secure))
+        app = shop(emails={"retry": QUICK})
+        runs = Runs(app, "emails", OSError())
+        async with running(app):
+            await app.publish("emails", b"x" * 500_000)
+            await runs.reach(3)
+        assert [len(run.body) for run in runs] == [500_000] * 3
+
+
+async def test_bad_forms_fail_clearly_and_show_no_password(secure, caplog):
+    caplog.set_level(logging.INFO)
+    for url, error, text in (
+        ("amqps://{login}@{tls}/?cafile={ca}/wrong.pem", AccessRefused, "is not trusted"),
+        ("amqps://{login}@{tls}/", AccessRefused, "is not trusted"),
+        ("amqps://{login}@{tls}/?cafile={ca}/none.pem", AccessRefused, "does not exist"),
+        ("amqps://{login}@{plain}/?cafile={ca}/right.pem", Unavailable, "TLS"),
+        ("amqp://{login}@{tls}/", Unavailable, "cannot reach"),
+        ("amqp://{login}x@{plain}/", AccessRefused, "refused the login"),
+        ("amqp://{login}@{plain}/other", AccessRefused, "refused the vhost"),
+    ):
+        with pytest.raises(error, match=text) as raised:
+            await Rabbit(parse_urls(url.format(login=LOGIN, **secure))).session("test").connect()
+        for secret in (PASSWORD, LOGIN[4:]):
+            assert secret not in f"{raised.getrepr(style='short')} {caplog.text}"
+
+
+async def test_a_refused_login_does_not_wait_for_the_deadline(url):
+    with pytest.raises(AccessRefused):
+        await Publisher("shop", url.replace(":guest", ":wrong"), timeout=600).publish("emails", 1)
+
+
+async def test_a_refusal_closes_one_channel_and_never_the_connection(client, url):
+    client.declare_queue("inbox")
+    got = []
+    async with Rabbit(parse_urls(url)).session("test") as session:
+        subscription = await session.subscribe("inbox", got.extend)
+        await subscription.set_prefetch(5)
+        refusals = [session.declare(Queue("inbox", {"x-max-length": 1})) for _ in range(40)]
+        results = await asyncio.gather(*refusals, return_exceptions=True)
+        assert {(type(result), result.code) for result in results} == {(Rejected, 406)}
+        client.publish("", "inbox", b"still here")
+        await soon(lambda: got)
+        assert (session.reconnects, subscription.ended.done()) == (0, False)
+
+
+async def test_a_connection_that_carries_only_messages_is_not_taken_for_dead(client, url):
+    client.declare_queue("inbox")
+    got = []
+    # With this heartbeat, aiormq gives up after 6 s in which it has seen no frame.
+    async with Rabbit(parse_urls(f"{url}?heartbeat=1")).session("test") as session:
+        subscription = await session.subscribe("inbox", got.extend)
+        await subscription.set_prefetch(1000)
+        for _ in range(160):
+            await asyncio.to_thread(client.publish, "", "inbox")
+            await asyncio.sleep(0.05)
+        await soon(lambda: len(got) == 160 or subscription.ended.done())
+        assert not subscription.ended.done()
+
+
+async def test_acks_written_just_before_a_close_are_not_dropped(client, url):
+    client.declare_queue("inbox", {"x-queue-type": "quorum"})
+    client.publish_many("", "inbox", range(500))
+    got = []
+    async with Rabbit(parse_urls(url)).session("test") as session:
+        subscription = await session.subscribe("inbox", got.extend)
+        await subscription.set_prefetch(500)
+        await soon(lambda: len(got) == 500)
+        await subscription.set_prefetch(0)
+        for delivery in got[1:]:
+            subscription.ack(delivery.tag)
+        await subscription.close()
+    assert await soon(lambda: client.count("inbox")) == 1
