@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from twopool.broker.port import Subscription
 from twopool.config import Kind
@@ -44,7 +43,7 @@ class Intake:
         self._inbox: deque[Job] = deque()
         self._draining = False
         self._primary_queue = site.shared.names.queue(site.name, Place.PRIMARY)
-        self._warned_of_keys = False
+        self._warned = False
         route = site.route
         self._read_key = None
         if dedup.folds(route):
@@ -91,7 +90,7 @@ class Intake:
         elif job.place is not Place.SUSPECT or self._may_try_suspect(job, bool(verdict.crashes)):
             job.envelope.notes = verdict
             if verdict.key is not None and self._read_key is None:
-                self._warn_of_keys()
+                self._warn_once("gets messages with a twopool-key, but does not fold")
             self._accept(job)
 
     def _send_on(self, job: Job, move: Move, first_look: bool) -> None:
@@ -126,12 +125,13 @@ class Intake:
 
     def _accept(self, job: Job) -> None:
         if self._read_key is not None:
-            shared = self._site.shared
-            message: Message[Any]
-            message = Message(
-                job.delivery, job.envelope, self._site.pool, shared.state, self._decode
+            site, envelope = self._site, job.envelope
+            key = self._read_key(
+                Message(job.delivery, envelope, site.pool, site.shared.state, self._decode)
             )
-            if (key := self._read_key(message)) is not None:
+            if key is None or (envelope is not None and "key" in envelope.nonsense):
+                self._warn_once("cannot read the key of a message: such messages run unfolded")
+            else:
                 job.claim = self._claim(job, self._scope + key)
         self._line.add(job)
 
@@ -148,10 +148,7 @@ class Intake:
         claim.hurried |= job.place is Place.SUSPECT
         return claim
 
-    def _warn_of_keys(self) -> None:
-        if not self._warned_of_keys:
-            self._warned_of_keys = True
-            log.warning(
-                "route %s gets messages with a twopool-key, but does not fold: every copy runs",
-                self._site.name,
-            )
+    def _warn_once(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("route %s %s", self._site.name, text)

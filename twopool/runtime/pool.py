@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, cast
 
 from twopool.broker.port import Subscription
-from twopool.config import BufferSettings, Kind
 from twopool.notes import Place
+from twopool.observe import tracing
 from twopool.observe.meter import Meter
 from twopool.policy import dedup, moves
-from twopool.policy.buffer import Trigger
+from twopool.policy.buffer import Trigger, buffer_for
 from twopool.runtime.feed import Feed
 from twopool.runtime.gate import Gate
 from twopool.runtime.intake import Intake
@@ -34,20 +34,18 @@ log = logging.getLogger("twopool.worker")
 
 TICK = 0.05
 
-# For a batch handler: soon when messages are few, and full when they are many.
-_BATCH_BUFFER = BufferSettings(size=100, max_wait=0.1, idle=0.01)
-# A backlog of references folds far better if it may gather before any of it runs.
-_BACKLOG_BUFFER = BufferSettings(size=500, max_wait=1, idle=0.05)
-
 
 class Pool:
     def __init__(self, site: Site) -> None:
         shared, route, handler = site.shared, site.route, site.handler
         secondary = site.pool is Place.SECONDARY
         intake_turn, run_turn = shared.secondary_turns if secondary else (Turn(), Turn())
-        buffer, decode = _buffer(site), handler.decoder()
+        buffer = buffer_for(route, secondary=secondary, batch=handler.batch)
+        decode = handler.decoder()
         self.site = site
-        self.meter = Meter(site.name, site.pool)
+        self.meter = Meter(
+            site.name, site.pool, handler.batch, shared.clock, shared.park_hooks.tell
+        )
         self._loop = asyncio.get_running_loop()
         self._now = shared.clock.monotonic
         self._threads = None
@@ -62,9 +60,9 @@ class Pool:
         self._intake = Intake(site, self._line, self._settler, intake_turn, decode)
         rules = dedup.Rules.of(route, secondary=secondary)
         gate = Gate(shared.store, rules, self._line, self._settler) if dedup.folds(route) else None
-        self._runner = Runner(
+        self.runner = Runner(
             pool=site.pool,
-            call=call,
+            call=tracing.handling(call, site.name, site.pool),
             batch=handler.batch,
             decode=decode,
             state=shared.state,
@@ -76,7 +74,7 @@ class Pool:
             clock=shared.clock,
         )
         self.slots = Slots(
-            site.concurrency, self._line.ready, self._runner, run_turn, shared.on_fault
+            site.concurrency, self._line.ready, self.runner, run_turn, shared.on_fault
         )
         self._line.on_ready = self._dispatch
         places = (Place.SECONDARY, Place.SUSPECT) if secondary else (Place.PRIMARY,)
@@ -130,6 +128,7 @@ class Pool:
         self._intake.remove(lambda _: True)
         self._line.remove(lambda _: True)
         self._settler.abandon(everything=True)
+        self.meter.close()
         if self._threads is not None:
             self._threads.close()
 
@@ -174,7 +173,7 @@ class Pool:
         # A thread cannot be cancelled: its slot waits for it, out of the way.
         for run in self.slots.give_up(now - timeout, cancel=self._threads is None):
             error = TimeoutError(f"the handler took longer than {timeout:g} s")
-            task = self.slots.spawn(self._runner.conclude(run, error))
+            task = self.slots.spawn(self.runner.conclude(run, error))
             self._concluding.add(task)
             task.add_done_callback(self._concluding.discard)
 
@@ -215,11 +214,3 @@ class Pool:
 
 def _is_lost(job: Job) -> bool:
     return job.source.ended.done()
-
-
-def _buffer(site: Site) -> BufferSettings | None:
-    if site.route.buffer is not None:
-        return site.route.buffer
-    if site.pool is Place.SECONDARY and site.route.kind in (Kind.REFERENCE, Kind.SIGNAL):
-        return _BACKLOG_BUFFER
-    return _BATCH_BUFFER if site.handler.batch else None

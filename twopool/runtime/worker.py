@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -10,8 +10,10 @@ from twopool.broker.port import Broker, Session
 from twopool.clock import Clock
 from twopool.config import Config
 from twopool.notes import Place
+from twopool.observe.address import Address
 from twopool.policy.throttle import Throttle
 from twopool.runtime.handler import Handler
+from twopool.runtime.hooks import ParkHook, ParkHooks
 from twopool.runtime.pool import Pool
 from twopool.runtime.site import Shared, Site
 from twopool.runtime.upkeep import Upkeep
@@ -30,6 +32,7 @@ class Options:
     pools: tuple[Place, ...] = POOLS
     grace: float = 25
     declare: bool = True
+    http: Address | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,10 @@ class Worker:
         handlers: Mapping[str, Handler],
         outside: Surroundings,
         options: Options,
+        on_park: Sequence[ParkHook] = (),
     ) -> None:
+        self.http = options.http
+        self.park_hooks = ParkHooks(on_park)
         self.pools: list[Pool] = []
         self.sessions: dict[Place, Session] = {
             pool: outside.broker.session(pool, patient=True) for pool in options.pools
@@ -81,6 +87,7 @@ class Worker:
             stack.push_async_callback(lambda: asyncio.gather(*(close() for close in closers)))
             for session in self.sessions.values():
                 await session.connect()
+            await self._outside.store.connect()
             await self._upkeep.start()
 
             names = Names(self._config.namespace)
@@ -92,6 +99,7 @@ class Worker:
                 sender=sender,
                 store=self._outside.store,
                 upkeep=self._upkeep,
+                park_hooks=self.park_hooks,
                 on_fault=self._fail,
             )
             shared.quarantine.stir(shared.clock.monotonic())
@@ -99,7 +107,7 @@ class Worker:
             stack.enter_context(self.watchdog)
             stack.push_async_callback(self._close, tasks)
             feeds = [feed.run() for pool in self.pools for feed in pool.feeds]
-            for work in (self._upkeep.run(), self._announce(), *feeds):
+            for work in (self._upkeep.run(), self.park_hooks.run(state), self._announce(), *feeds):
                 tasks.append(asyncio.create_task(work))
                 tasks[-1].add_done_callback(self._check)
             stack.push_async_callback(self._stop)
@@ -141,6 +149,7 @@ class Worker:
             pool.release()
         left = max(deadline - loop.time(), STEP)
         await _until(lambda: not any(pool.is_moving for pool in pools), left)
+        await _until(lambda: not self.park_hooks.waiting, deadline - loop.time())
 
     async def _close(self, tasks: list[asyncio.Task[None]]) -> None:
         for pool in self.pools:
