@@ -1,0 +1,267 @@
+"""`Harness`: an app's real worker, on a broker in memory and a virtual clock."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self, TypeVar, Unpack
+from unittest.mock import patch
+
+from pydantic_core import to_json
+
+from twopool.app import App
+from twopool.broker.port import Exchange
+from twopool.clock import Clock
+from twopool.config import Config, Settings, parse_duration
+from twopool.envelope import Envelope
+from twopool.errors import ConfigError, TwopoolError, seconds
+from twopool.message import Message
+from twopool.notes import Place
+from twopool.policy import ladder
+from twopool.publisher import Options, Publisher
+from twopool.runtime import worker
+from twopool.testing.driver import Driver
+from twopool.testing.memory import MemoryBroker
+from twopool.testing.memory.letter import Letter
+from twopool.testing.recorder import Fault, Recorder
+from twopool.testing.records import Parked, Run
+from twopool.testing.virtual import VirtualLoop
+from twopool.topology import plan
+from twopool.topology.names import Names
+from twopool.wire import tables
+from twopool.wire.properties import Properties
+
+T = TypeVar("T")
+
+_open = threading.Lock()
+
+
+class Harness:
+    """Use it in a `with` block. Handlers run only while one of its methods is being called.
+
+    While it is open, every `App` and `Publisher` in the process publishes to it. `patience` is how
+    many real seconds the clock stands still for a handler that waits for a thread or a socket.
+    """
+
+    def __init__(self, app: App, *, routes: Iterable[str] = (), patience: float = 5) -> None:
+        self.app = app
+        self._routes = list(routes)
+        self._names = Names(app.config.namespace)
+        self._serving: asyncio.Task[None] | None = None
+        self._loop = loop = VirtualLoop(seconds("patience", patience))
+        self._driver = Driver(loop)
+        self._recorder = Recorder(loop)
+        epoch_ms = int(time.time()) * 1000
+        self._clock = Clock(loop.time, lambda: (epoch_ms + loop.ms) / 1000)
+        self.broker = MemoryBroker(loop, self._clock)
+
+    def __enter__(self) -> Self:
+        if not _open.acquire(blocking=False):
+            raise ConfigError("another harness is open: close that one first")
+        with ExitStack() as stack:
+            stack.callback(_open.release)
+            self._replace_the_world(stack)
+            stack.enter_context(self._driver)
+            self._entered = stack.enter_context(ExitStack())
+            stack.callback(self.stop)
+            self.declare(self.app.config)
+            self.start()
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    # Putting messages in. Each call also runs all that can run without time passing.
+
+    def publish(self, route: str, data: object, **options: Unpack[Options]) -> str:
+        return self._call(lambda: self.app.publish(route, data, **options))
+
+    def publish_many(self, route: str, items: Iterable[object], **options: Unpack[Options]) -> int:
+        return self._call(lambda: self.app.publish_many(route, items, **options))
+
+    def send(
+        self, exchange: str, key: str, data: object, *, headers: Mapping[str, Any] | None = None
+    ) -> None:
+        """Publish as another program would, such as to an exchange that a route binds."""
+        properties = Properties({}, tables.entries_of(headers or {})).encode()
+        body = data if isinstance(data, bytes) else to_json(data)
+        self._call(lambda: self.broker.sender("test").send(exchange, key, properties, body))
+
+    # Moving time on.
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._clock.wall(), UTC)
+
+    @property
+    def elapsed(self) -> float:
+        return self._loop.time()
+
+    def advance(self, span: float | str | timedelta = 0) -> None:
+        """Move the clock on by seconds, or by text such as "1h30m", and run what falls due."""
+        span = parse_duration(span) if isinstance(span, str) else seconds("span", span)
+        self._run_until(lambda: False, self._loop.ms + round(span * 1000))
+
+    def drain(self, most_runs: int = 10_000) -> None:
+        """Move the clock on until every message has succeeded, been folded or been parked."""
+        limit = len(self.runs) + most_runs
+        self._run_until(lambda: len(self.runs) > limit or self._is_drained())
+        if len(self.runs) > limit:
+            last = self.runs[-1]
+            raise TwopoolError(
+                f"messages remain after {most_runs} runs, the last of route {last.route} "
+                f"with error {last.error!r}: use advance(), or raise most_runs="
+            )
+
+    # Looking.
+
+    @property
+    def runs(self) -> list[Run]:
+        """Every call of a handler so far, in the order they began."""
+        return self._recorder.runs
+
+    def parked(self, route: str) -> list[Parked]:
+        messages = self.messages(self._queue(route, Place.PARKED))
+        noted = ((message, message.envelope.notes) for message in messages)
+        return [Parked(message, n.reason, n.error, n.attempts or 0) for message, n in noted]
+
+    def waiting(self, route: str) -> list[Message[Any]]:
+        """The route's retries and scheduled messages that are not due yet, soonest first."""
+        self.app.config.route(route)
+        self.advance()
+        levels = (self.broker.queues[self._names.level(n)] for n in range(ladder.LEVELS))
+        found = [_message(each) for level in levels for each in level.ready if each.key == route]
+        return sorted(found, key=lambda message: message.envelope.notes.due or 0)
+
+    def messages(self, queue: str) -> list[Message[Any]]:
+        """What lies in the queue of this full name, leaving out what a worker holds."""
+        self.advance()
+        if queue not in self.broker.queues:
+            raise ConfigError(f"no queue {queue!r}: a name is NAMESPACE.ROUTE.primary or the like")
+        return [_message(letter) for letter in self.broker.queues[queue].ready]
+
+    # Making things go wrong.
+
+    def fail(
+        self, route: str, error: Exception | None = None, *, times: int = 1, after: bool = False
+    ) -> None:
+        """The route's next runs raise `error`: in place of the handler, or `after` it returns."""
+
+        def strike() -> None:
+            raise error or RuntimeError("a failure that the test injected")
+
+        self._inject(route, Fault(strike, after), times)
+
+    def redeliver(self, route: str, *, times: int = 1) -> None:
+        """The route's next runs succeed, but the channel is lost before they are acknowledged."""
+
+        def strike() -> None:
+            for place in Place:
+                self.broker.queues[self._queue(route, place)].cut_off_consumers()
+
+        self._inject(route, Fault(strike, after_handler=True), times)
+
+    def stop(self) -> None:
+        """Stop the worker as SIGTERM does. Messages then gather in their queues."""
+        if serving := self._serving:
+            self._serving = None
+            self._loop.watched.add(serving)
+            serving.cancel()
+            self._driver.run_until(serving.done)
+            if not serving.cancelled():
+                serving.result()
+
+    def start(self) -> None:
+        """Start a new worker, which enters the lifespan again and remembers nothing."""
+        self.stop()
+        self._worker = started = self._driver.call(self._new_worker)
+        self._serving = serving = self._loop.create_task(self.app.serve(started))
+        self._loop.watched.add(serving)
+        self.broker.may_consume.clear()  # nothing may run before the recorder is there
+        self._run_until(lambda: bool(started.pools))
+        self._loop.watched.discard(serving)
+        for pool in started.pools:
+            self._recorder.attach(pool)
+        self.broker.may_consume.set()
+        self.advance()
+
+    # The harness's own event loop, and its broker.
+
+    def call(self, work: Awaitable[T]) -> T:
+        """Await something in the loop that the handlers run in."""
+        return self._call(lambda: work)
+
+    def enter(self, resource: AbstractAsyncContextManager[T]) -> T:
+        """Enter it in that loop. It is left when the harness closes, after the worker stops."""
+        value = self._call(resource.__aenter__)
+        self._entered.callback(self._driver.call, lambda: resource.__aexit__(None, None, None))
+        return value
+
+    def declare(self, config: Config) -> None:
+        """Add a namespace's queues, such as those of a service that the handlers publish to."""
+
+        async def declare() -> None:
+            for item in (*_bound_exchanges(config), *plan.everything(config)):
+                if not (isinstance(item, Exchange) and item.name in self.broker.routing.exchanges):
+                    self.broker.declare(item)
+
+        self._call(declare)
+
+    def _replace_the_world(self, stack: ExitStack) -> None:
+        sender = self.broker.sender("publisher")
+        for target, name, stand_in in (
+            (Publisher, "_sender", lambda _: sender),
+            (Publisher, "clock", self._clock),
+            (self.app, "broker", self.broker),
+            (self.app, "settings", Settings.model_construct()),
+        ):
+            stack.enter_context(patch.object(target, name, stand_in))
+
+    async def _new_worker(self) -> worker.Worker:
+        made = self.app.worker(self._routes, worker.Options())
+        made.watchdog.__exit__()  # it would take the rests between calls for a blocked loop
+        return made
+
+    def _call(self, work: Callable[[], Awaitable[T]]) -> T:
+        result = self._driver.call(work)
+        self.advance()
+        return result
+
+    def _run_until(self, is_done: Callable[[], bool], limit_ms: float = math.inf) -> None:
+        def has_died() -> bool:
+            return self._serving is not None and self._serving.done()
+
+        self._driver.run_until(lambda: has_died() or is_done(), limit_ms)
+        if has_died():
+            self.stop()  # which raises its fault
+
+    def _is_drained(self) -> bool:
+        if any(queue.is_busy for queue in self.broker.queues.values()):
+            return False
+        pools = self._worker.pools if self._serving else []
+        return all(pool.is_attached or pool.is_stuck for pool in pools)
+
+    def _inject(self, route: str, fault: Fault, times: int) -> None:
+        self.app.config.route(route)
+        self._recorder.faults[route].extend([fault] * times)
+
+    def _queue(self, route: str, place: Place) -> str:
+        self.app.config.route(route)
+        return self._names.queue(route, place)
+
+
+def _message(letter: Letter) -> Message[Any]:
+    delivery = letter.delivery()
+    return Message(delivery, Envelope.open(delivery))
+
+
+def _bound_exchanges(config: Config) -> list[Exchange]:
+    """Their types are not in the configuration: one that is bound with no key is a fanout."""
+    binds = [bind for route in config.routes.values() for bind in route.bind]
+    keyed = {bind.exchange for bind in binds if bind.key}
+    names = {bind.exchange for bind in binds} - {config.namespace}
+    return [Exchange(name, "topic" if name in keyed else "fanout") for name in names]

@@ -1,0 +1,121 @@
+"""The runtime's `Broker` interface, over queues in memory."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from twopool.broker.port import Binding, Exchange, Queue, Receiver
+from twopool.clock import Clock
+from twopool.errors import ConfigError, Rejected, Unroutable
+from twopool.testing.memory.letter import Letter
+from twopool.testing.memory.queues import MemoryQueue, MemorySubscription
+from twopool.testing.memory.routing import Routing
+
+
+class MemoryBroker:
+    """It lives in one event loop. Senders alone may be in any thread, even while that rests."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, clock: Clock) -> None:
+        self.queues: dict[str, MemoryQueue] = {}
+        self.routing = Routing()
+        self.may_consume = asyncio.Event()
+        self.may_consume.set()
+        self._loop = loop
+        self._clock = clock
+
+    def session(self, name: str, *, patient: bool = False) -> "MemorySession":
+        if asyncio.get_running_loop() is not self._loop:
+            raise ConfigError("the harness runs this app's worker: do not also call app.run()")
+        return MemorySession(self)
+
+    def sender(self, name: str, timeout: float | None = None) -> "MemorySender":
+        return MemorySender(self)
+
+    def declare(self, item: Exchange | Queue | Binding) -> None:
+        match item:
+            case Exchange(name):
+                _check_equivalent(item, self.routing.exchanges.setdefault(name, item))
+            case Queue(name) if name in self.queues:
+                _check_equivalent(item, self.queues[name].spec)
+            case Queue(name):
+                self.queues[name] = MemoryQueue(item, self._dead_letter)
+            case Binding(exchange, queue):
+                if exchange not in self.routing.exchanges or queue not in self.queues:
+                    raise Rejected(f"NOT_FOUND - no exchange {exchange!r} or queue {queue!r}", 404)
+                self.routing.bind(item)
+
+    def publish(self, letter: Letter) -> bool:
+        """Whether any queue took it."""
+        queues = self._queues_for(letter)
+        for queue in queues:
+            self._loop.call_soon_threadsafe(queue.add, letter)
+        return bool(queues)
+
+    def _queues_for(self, letter: Letter) -> list[MemoryQueue]:
+        names = self.routing.queues(letter.exchange, letter.key, letter.headers)
+        return [self.queues[name] for name in names]
+
+    def _dead_letter(self, source: Queue, letter: Letter, reason: str) -> None:
+        if exchange := source.arguments.get("x-dead-letter-exchange"):
+            key = source.arguments.get("x-dead-letter-routing-key", letter.key)
+            now = datetime.fromtimestamp(int(self._clock.wall()), UTC)
+            dead = letter.dead(source.name, reason, now, str(exchange), str(key))
+            for queue in self._queues_for(dead):
+                queue.add(dead)
+
+
+class MemorySession:
+    reconnects = 0
+
+    def __init__(self, broker: MemoryBroker) -> None:
+        self._broker = broker
+        self._subscriptions: list[MemorySubscription] = []
+
+    async def connect(self) -> None:
+        """It is always there."""
+
+    async def declare(self, item: Exchange | Queue | Binding) -> None:
+        self._broker.declare(item)
+
+    async def has_exchange(self, name: str) -> bool:
+        return name in self._broker.routing.exchanges
+
+    async def has_queue(self, name: str) -> bool:
+        return name in self._broker.queues
+
+    async def subscribe(self, queue: str, receiver: Receiver) -> MemorySubscription:
+        await self._broker.may_consume.wait()
+        self._subscriptions.append(MemorySubscription(self._broker.queues[queue], receiver))
+        return self._subscriptions[-1]
+
+    async def close(self) -> None:
+        for subscription in self._subscriptions:
+            await subscription.close()
+
+
+class MemorySender:
+    def __init__(self, broker: MemoryBroker) -> None:
+        self._broker = broker
+
+    def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> asyncio.Future[None]:
+        confirm = asyncio.get_running_loop().create_future()
+        if self._broker.publish(Letter(exchange, key, properties, body)):
+            confirm.set_result(None)
+        else:
+            confirm.set_exception(Unroutable(f"exchange {exchange!r} has no queue for {key!r}"))
+        return confirm
+
+    async def require(self, queue: str) -> None:
+        if queue not in self._broker.queues:
+            raise Unroutable(f"there is no queue {queue}")
+
+    async def close(self) -> None:
+        """Nothing is ever in flight."""
+
+
+def _check_equivalent(wanted: Exchange | Queue, current: Exchange | Queue) -> None:
+    """The refusal is in RabbitMQ's words, which is where twopool reads the difference."""
+    ours, theirs = ({"type": getattr(i, "type", None), **i.arguments} for i in (wanted, current))
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            value = f"'{theirs[name]}'" if name in theirs else "none"
+            raise Rejected(f"inequivalent arg '{name}' for '{wanted.name}' but current is {value}")
