@@ -12,14 +12,18 @@ from twopool.config import Config, load_config, vhost
 from twopool.config.section import suggest
 from twopool.errors import ConfigError, seconds
 from twopool.notes import Place
+from twopool.observe.address import Address
 from twopool.policy import dedup
 from twopool.policy.keys import KeyFunction
 from twopool.publisher import Publisher
+from twopool.runtime import vitals
 from twopool.runtime.handler import Handler
+from twopool.runtime.hooks import ParkHook
 from twopool.runtime.worker import POOLS, Options, Surroundings, Worker
 from twopool.stores.failsafe import open_store
 
 F = TypeVar("F", bound=Callable[..., object])
+H = TypeVar("H", bound=ParkHook)
 
 Resources = AbstractAsyncContextManager[Any]
 Lifespan = Resources | Callable[[], Resources] | Callable[["App"], Resources]
@@ -74,6 +78,12 @@ class App(Router, Publisher):
         Publisher.__init__(self, config.namespace, url, timeout=timeout)
         self.config = config
         self._lifespan = lifespan
+        self._park_hooks: list[ParkHook] = []
+
+    def on_park(self, hook: H) -> H:
+        """Call this with a `Parked` once a message is parked. Its failure changes no outcome."""
+        self._park_hooks.append(hook)
+        return hook
 
     def configure(self, config: Config, url: str | None = None) -> None:
         """Replace what it was made with, before it publishes or runs."""
@@ -87,11 +97,14 @@ class App(Router, Publisher):
         pool: Literal["primary", "secondary"] | None = None,
         grace: float = 25,
         declare: bool = True,
+        http: str | int | None = None,
     ) -> None:
         """The worker, in the caller's event loop. Cancel it for a graceful stop."""
         if pool not in (None, *POOLS):
             raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
-        options = Options((Place(pool),) if pool else POOLS, seconds("grace", grace), declare)
+        pools = (Place(pool),) if pool else POOLS
+        address = None if http is None else Address.parse(http)
+        options = Options(pools, seconds("grace", grace), declare, address)
         await self.serve(self.worker(routes, options))
 
     def worker(self, routes: Iterable[str], options: Options) -> Worker:
@@ -101,13 +114,14 @@ class App(Router, Publisher):
         dedup_url = self.settings.dedup_url
         store = open_store(dedup_url.get_secret_value() if dedup_url else None, self.clock)
         outside = Surroundings(self.broker, vhost(self.settings.urls[0]), store, self.clock)
-        return Worker(config, self._handlers_for(config), outside, options)
+        return Worker(config, self._handlers_for(config), outside, options, self._park_hooks)
 
     async def serve(self, worker: Worker) -> None:
         # A stop is no error to the lifespan, which may have no `finally` around its `yield`.
-        async with self._resources() as state:
-            with suppress(asyncio.CancelledError):
-                await worker.run(state)
+        with vitals.served(worker):
+            async with self._resources() as state:
+                with suppress(asyncio.CancelledError):
+                    await worker.run(state)
         raise asyncio.CancelledError
 
     def _resources(self) -> Resources:

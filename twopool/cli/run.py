@@ -1,17 +1,22 @@
 """`twopool run`."""
 
-import logging
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
 import click
 
+from twopool.app import App
+from twopool.cli import logs
 from twopool.cli.options import config_option, url_option
 from twopool.cli.target import load_app
 from twopool.config import load_config, parse_duration
 from twopool.notes import Place
+from twopool.observe.address import Address
 from twopool.runtime.standalone import run_until_signalled
+from twopool.runtime.supervisor import Supervisor
+from twopool.runtime.uplink import Uplink, errors_sent_to
 from twopool.runtime.worker import POOLS, Options
 
 
@@ -21,8 +26,21 @@ from twopool.runtime.worker import POOLS, Options
 @click.option("--route", "routes", metavar="ROUTE", multiple=True, help="Run only these routes.")
 @click.option("--primary", type=int, metavar="N", help="Slots in each primary pool.")
 @click.option("--secondary", type=int, metavar="N", help="Slots in each secondary pool.")
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Run N workers, and restart any that ends.",
+)
+@click.option("--http", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz.")
 @click.option("--grace", default="25s", show_default=True, help="Time to finish when stopped.")
 @click.option("--no-declare", is_flag=True, help="Neither declare nor repair the topology.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    help="[default: info]",
+)
 @config_option
 @url_option
 def command(
@@ -31,18 +49,34 @@ def command(
     routes: tuple[str, ...],
     primary: int | None,
     secondary: int | None,
+    processes: int | None,
+    http: str | None,
     grace: str,
     no_declare: bool,
+    log_format: str | None,
+    log_level: str | None,
     config_path: Path | None,
     url: str | None,
 ) -> None:
     """Run the worker for the App named APP in MODULE. It declares what is missing first."""
-    options = Options((Place(pool),) if pool else POOLS, parse_duration(grace), not no_declare)
+    uplink, seconds = Uplink.inherited(), parse_duration(grace)
+    address = None if http is None or uplink else Address.parse(http)
+    if processes and not uplink:
+        logs.set_up(log_format, log_level)
+        this_command = [sys.executable, *sys.orig_argv[1:]]
+        sys.exit(Supervisor(this_command, processes, seconds).run(address))
+
+    options = Options((Place(pool),) if pool else POOLS, seconds, not no_declare, address)
+    with errors_sent_to(uplink):
+        app = _load(target, config_path, url)
+        config = load_config(config_path) if config_path else app.config
+        app.configure(config.with_concurrency(primary, secondary), url)
+        logs.set_up(log_format, log_level)
+        run_until_signalled(partial(app.worker, routes, options), app.serve, seconds, uplink)
+
+
+def _load(target: str, config_path: Path | None, url: str | None) -> App:
     # The module reads these as it is imported.
     flags = {"TWOPOOL_CONFIG": config_path, "TWOPOOL_URL": url}
     os.environ.update({name: str(value) for name, value in flags.items() if value})
-    app = load_app(target)
-    config = load_config(config_path) if config_path else app.config
-    app.configure(config.with_concurrency(primary, secondary), url)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    run_until_signalled(partial(app.worker, routes, options), app.serve, options.grace)
+    return load_app(target)

@@ -11,6 +11,7 @@ from twopool.clock import Clock
 from twopool.config import Settings, load_settings
 from twopool.errors import ConfigError, TwopoolError, seconds
 from twopool.notes import Place
+from twopool.observe import tracing
 from twopool.publisher import background
 from twopool.publisher.draft import Draft, Options
 from twopool.topology.names import Names
@@ -44,8 +45,10 @@ class Publisher:
         sender = self._sender()
         if draft.is_scheduled:
             await sender.require(self._names.queue(route, Place.SECONDARY))
-        message_id, message = draft.message(data)
-        await sender.send(*message)
+        with tracing.publishing(route) as trace:
+            draft.carry(trace)
+            message_id, message = draft.message(data)
+            await sender.send(*message)
         return message_id
 
     async def publish_many(
@@ -60,7 +63,9 @@ class Publisher:
         sender = self._sender()
         if draft.is_scheduled:
             await sender.require(self._names.queue(route, Place.SECONDARY))
-        return await send_all(sender, (draft.message(data)[1] for data in items))
+        with tracing.publishing(route) as trace:
+            draft.carry(trace)
+            return await send_all(sender, (draft.message(data)[1] for data in items))
 
     def publish_sync(self, route: str, data: object, **options: Unpack[Options]) -> str:
         """`publish` for blocking code. Safe in any thread, and after a fork."""

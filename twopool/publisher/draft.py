@@ -72,6 +72,11 @@ class Draft:
         sealed = Envelope(Properties(fields, self._headers), body, notes).seal(notes, levels)
         return tables.text(fields["message_id"]), (exchange, key, *sealed)
 
+    def carry(self, trace: Mapping[str, str]) -> None:
+        """Add a trace's headers, unless the caller has set one of them."""
+        if trace and not any(tables.text(name) in trace for name, _ in self._headers):
+            self._headers += tables.entries_of(trace)
+
     @property
     def is_scheduled(self) -> bool:
         return self._notes.due is not None

@@ -77,12 +77,14 @@ class Runner:
 
     async def conclude(self, run: Run, error: BaseException | None) -> None:
         now = self.clock.monotonic()
-        self.meter.ran(run.messages, run.jobs[0].arrived, run.began, now)
+        self.meter.ran(run.jobs, run.began, now)
         failures = _failures(run, error)
         forgiven = False
-        if self.throttle.breaker is not None:
-            health = _downstream_works(len(run.jobs), failures)
-            forgiven = self.throttle.breaker.ended(self.pool, health, run.began, now)
+        if (breaker := self.throttle.breaker) is not None:
+            health, was_open = _downstream_works(len(run.jobs), failures), breaker.is_open
+            forgiven = breaker.ended(self.pool, health, run.began, now)
+            if breaker.is_open != was_open:
+                self.meter.breaker_changed(breaker.is_open)
         if not failures and run.permit is None:
             for job in run.jobs:
                 self.settler.succeeded(job)

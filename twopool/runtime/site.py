@@ -9,6 +9,7 @@ from twopool.config import Route
 from twopool.notes import Place
 from twopool.policy.throttle import Throttle
 from twopool.runtime.handler import Handler
+from twopool.runtime.hooks import ParkHooks
 from twopool.runtime.quarantine import Quarantine
 from twopool.runtime.turn import Turn
 from twopool.runtime.upkeep import Upkeep
@@ -27,6 +28,7 @@ class Shared:
     sender: Sender
     store: Store
     upkeep: Upkeep
+    park_hooks: ParkHooks
     on_fault: Callable[[BaseException], None]  # for a bug in twopool itself
     quarantine: Quarantine = field(default_factory=Quarantine)
     # All secondary pools together get one share of the loop to admit, and one to run.

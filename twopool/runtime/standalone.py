@@ -13,23 +13,36 @@ from typing import NoReturn
 
 import uvloop
 
+from twopool.runtime import vitals
+from twopool.runtime.uplink import Uplink
 from twopool.runtime.worker import STEP, Worker
 
 log = logging.getLogger("twopool.worker")
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class LoopBlocked(BaseException):
     """Raised inside an async handler that has kept the event loop past its timeout."""
 
 
+def longest_stop(grace: float) -> float:
+    return grace + 4 * STEP
+
+
 def run_until_signalled(
-    build: Callable[[], Worker], serve: Callable[[Worker], Awaitable[None]], grace: float
+    build: Callable[[], Worker],
+    serve: Callable[[Worker], Awaitable[None]],
+    grace: float,
+    uplink: Uplink | None,
 ) -> None:
     """SIGTERM or SIGINT stops it in order. A second one ends the process at once."""
 
     async def main() -> None:
         worker = build()
-        _handle_stop_signals(grace)
+        _handle_stop_signals(grace, supervised=uplink is not None)
+        if uplink is not None:
+            uplink.keep_reporting(partial(vitals.read, worker))
         _interrupt_overdue_handlers(worker)
         gc.freeze()  # so that no collection walks the imported modules while a message waits
         await serve(worker)
@@ -38,21 +51,26 @@ def run_until_signalled(
         uvloop.run(main())
 
 
-def _handle_stop_signals(grace: float) -> None:
+def _handle_stop_signals(grace: float, *, supervised: bool) -> None:
     """Not through the loop, which a handler may be blocking."""
     task = asyncio.current_task()
     assert task is not None
 
+    def hurry(*_: object) -> None:
+        # systemd signals every process, and the supervisor's signal then comes second.
+        if not supervised:
+            _exit("a second signal")
+
     def stop(*_: object) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: _exit("a second signal"))
-        backstop = threading.Timer(grace + 4 * STEP, _exit, ["the deadline has passed"])
+        for number in STOP_SIGNALS:
+            signal.signal(number, hurry)
+        backstop = threading.Timer(longest_stop(grace), _exit, ["the deadline has passed"])
         backstop.daemon = True
         backstop.start()
         with suppress(RuntimeError):  # the loop has closed
             task.get_loop().call_soon_threadsafe(task.cancel)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         signal.signal(number, stop)
 
 

@@ -1,0 +1,60 @@
+"""A worker's metrics and health as plain data, which can cross a pipe and be summed."""
+
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Literal, NamedTuple
+
+from twopool.observe.histogram import SECONDS, SIZES
+
+STALLED_AFTER = 10.0  # seconds of a blocked event loop, or of silence from a process
+
+# From "NAME LABEL LABEL ..." to one value, or to what a histogram reads.
+Series = dict[str, list[float]]
+
+
+class Metric(NamedTuple):
+    type: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ("route", "pool")
+    bounds: tuple[float, ...] = ()
+
+
+METRICS = {
+    "messages": Metric("counter", "Deliveries, by how they ended.", ("route", "pool", "outcome")),
+    "parked": Metric("counter", "Messages parked, by reason.", ("route", "pool", "reason")),
+    "runs": Metric("counter", "Messages that a handler ran, to any end."),
+    "repeated_runs": Metric("counter", "Runs of a key that had run within a second. Sampled."),
+    "repeated_seconds": Metric("counter", "Handler time spent on repeated runs. Sampled."),
+    "wait_seconds": Metric("histogram", "From sent or due to started. Sampled.", bounds=SECONDS),
+    "handler_seconds": Metric("histogram", "The length of a handler's call.", bounds=SECONDS),
+    "batch_size": Metric("histogram", "Messages in a batch.", bounds=SIZES),
+    "flushes": Metric("counter", "Flushes of a buffer, by cause.", ("route", "pool", "trigger")),
+    "slots": Metric("gauge", "The pool's concurrency."),
+    "slots_in_use": Metric("gauge", "Slots that are at work."),
+    "hung_runs": Metric("gauge", "Runs that go on past their timeout."),
+    "prefetch": Metric("gauge", "How many deliveries the broker may send ahead."),
+    "consumers": Metric("gauge", "Processes in which the pool is consuming."),
+    "breaker_open": Metric("gauge", "Processes in which the breaker is open.", ("route",)),
+    "reconnects": Metric("counter", "Times that a pool's connection was replaced.", ("pool",)),
+    "processes": Metric("gauge", "Worker processes.", ()),
+    "restarts": Metric("counter", "Worker processes that ended and were replaced.", ()),
+}
+
+
+class Report(NamedTuple):
+    series: Series
+    unready: list[str]  # the reasons, if any
+    stuck: list[str]
+
+
+def total(parts: Iterable[Series]) -> Series:
+    summed: Series = {}
+    for series in parts:
+        for key, values in series.items():
+            summed[key] = [a + b for a, b in zip_longest(summed.get(key, ()), values, fillvalue=0)]
+    return summed
+
+
+def without_gauges(series: Series) -> Series:
+    """What still counts once its process has ended."""
+    return {k: values for k, values in series.items() if METRICS[k.split()[0]].type != "gauge"}
