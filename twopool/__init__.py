@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from twopool.app import App, Router
     from twopool.config import Config
     from twopool.message import Message
+    from twopool.observe.meter import Parked
     from twopool.publisher import Publisher
 else:
     # Imported when first used, so that `twopool --help` need not load pydantic or aio-pika.
@@ -27,6 +28,7 @@ else:
         "Router": "app",
         "Config": "config",
         "Message": "message",
+        "Parked": "observe.meter",
         "Publisher": "publisher",
     }
 
@@ -44,6 +46,7 @@ __all__ = [
     "Message",
     "OutcomeUnknown",
     "Park",
+    "Parked",
     "Publisher",
     "Rejected",
     "Retry",
