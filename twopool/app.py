@@ -3,10 +3,10 @@
 import asyncio
 import inspect
 import os
-from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from twopool.config import Config, load_config, vhost
 from twopool.config.section import suggest
@@ -27,6 +27,16 @@ H = TypeVar("H", bound=ParkHook)
 
 Resources = AbstractAsyncContextManager[Any]
 Lifespan = Resources | Callable[[], Resources] | Callable[["App"], Resources]
+
+
+class RunOptions(TypedDict, total=False):
+    """As the flags of `twopool run`."""
+
+    routes: Iterable[str]
+    pool: Literal["primary", "secondary"] | None
+    grace: float
+    declare: bool
+    http: str | int | None
 
 
 class Router:
@@ -90,22 +100,40 @@ class App(Router, Publisher):
         self.config = config
         self._aim(config.namespace, url or self.settings.url.get_secret_value())
 
-    async def run(
+    async def run(self, **options: Unpack[RunOptions]) -> None:
+        """The worker, in the caller's event loop. Cancel it for a graceful stop."""
+        await self.serve(self._embedded_worker(**options))
+
+    @asynccontextmanager
+    async def running(self, **options: Unpack[RunOptions]) -> AsyncIterator[Worker]:
+        """The worker, beside the caller's own code: it starts on entry, and stops at the end."""
+        worker = self._embedded_worker(**options)
+        async with self:
+            serving = asyncio.create_task(self.serve(worker))
+            try:
+                await asyncio.wait([serving, worker.started], return_when=asyncio.FIRST_COMPLETED)
+                if serving.done():
+                    serving.result()
+                yield worker
+            finally:
+                serving.cancel()
+                await asyncio.wait([serving])
+            if not serving.cancelled():
+                serving.result()
+
+    def _embedded_worker(
         self,
-        *,
         routes: Iterable[str] = (),
-        pool: Literal["primary", "secondary"] | None = None,
-        grace: float = 25,
+        pool: str | None = None,
+        grace: float = Options.grace,
         declare: bool = True,
         http: str | int | None = None,
-    ) -> None:
-        """The worker, in the caller's event loop. Cancel it for a graceful stop."""
+    ) -> Worker:
         if pool not in (None, *POOLS):
             raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
         pools = (Place(pool),) if pool else POOLS
         address = None if http is None else Address.parse(http)
-        options = Options(pools, seconds("grace", grace), declare, address)
-        await self.serve(self.worker(routes, options))
+        return self.worker(routes, Options(pools, seconds("grace", grace), declare, address))
 
     def worker(self, routes: Iterable[str], options: Options) -> Worker:
         """A worker for these routes, or for all. It is checked, but not started."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tests.support import soon
 from tests.support.embedded import QUICK, Runs, parked, running, shop
-from twopool import ConfigError, Message, Router
+from twopool import AccessRefused, App, Config, ConfigError, Message, Router
 
 
 class Email(BaseModel):
@@ -181,3 +181,11 @@ async def test_a_handler_that_could_not_work_is_refused_before_anything_is_decla
     with pytest.raises(ConfigError, match=text):
         await app.run()
     assert not client.exists("shop.emails.primary")
+
+
+async def test_an_embedded_worker_that_cannot_start_raises_on_entry(url):
+    app = App(Config(namespace="shop", routes={"emails": {}}), url=f"{url}-gone")
+    Runs(app, "emails")
+    with pytest.raises(AccessRefused, match="vhost"):
+        async with app.running():
+            pytest.fail("entered")

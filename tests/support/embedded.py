@@ -1,12 +1,9 @@
 """A real worker inside an async test."""
 
-import asyncio
 import time
-from contextlib import asynccontextmanager
 
 from tests.support.waiting import soon
 from twopool import App, Config
-from twopool.runtime.worker import Options
 
 QUICK = {"attempts": 3, "first": "125ms", "factor": 1, "jitter": 0}
 
@@ -16,21 +13,8 @@ def shop(lifespan=None, **routes):
     return App(Config(namespace="shop", routes=routes), lifespan=lifespan)
 
 
-@asynccontextmanager
-async def running(app, routes=(), **options):
-    """Yields the worker once it is ready, and stops it gracefully."""
-    worker = app.worker(routes, Options(**{"grace": 2, **options}))
-    task = asyncio.create_task(app.serve(worker))
-    try:
-        await soon(lambda: task.done() or not worker.unready())
-        if task.done():
-            task.result()
-        async with app:
-            yield worker
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-    assert task.cancelled(), task.exception()
+def running(app, **options):
+    return app.running(**{"grace": 2, **options})
 
 
 class Runs(list):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ log = logging.getLogger("twopool.worker")
 
 POOLS = (Place.PRIMARY, Place.SECONDARY)
 STEP = 1.0  # the most that a stop waits for the broker, at each of its steps
+SLOW_START = 30
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Worker:
         self._outside = outside
         self._options = options
         self._upkeep = Upkeep(self.sessions[options.pools[-1]], config, declare=options.declare)
-        self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        self.started: asyncio.Future[None] = loop.create_future()  # all that can consume does
+        self._fault: asyncio.Future[None] = loop.create_future()
 
     def unready(self) -> list[str]:
         """Why it is not ready. Empty when every consumer is attached."""
@@ -122,10 +126,14 @@ class Worker:
                 self.pools.append(Pool(site))
 
     async def _announce(self) -> None:
-        await _until(lambda: all(pool.is_attached for pool in self.pools), 3600)
+        def is_attached() -> bool:
+            return all(pool.is_attached for pool in self.pools)
+
+        await _until(is_attached, SLOW_START)  # a route that is being migrated must wait
+        self.started.set_result(None)
+        await _until(is_attached, math.inf)
         slots = [f"{p.site.name} {p.site.pool} x{p.site.concurrency}" for p in self.pools]
-        if all(pool.is_attached for pool in self.pools):
-            log.info("ready: %s", ", ".join(slots))
+        log.info("ready: %s", ", ".join(slots))
 
     async def _stop(self) -> None:
         """Flush, stop consuming, release what waits, let the rest finish, release that too."""
@@ -165,6 +173,7 @@ class Worker:
     def _fail(self, fault: BaseException) -> None:
         """A worker that went on without one of its parts would be quietly deaf."""
         if not self._fault.done():
+            log.critical("the worker is stopping after a fault of its own: %r", fault)
             self._fault.set_exception(fault)
 
 
