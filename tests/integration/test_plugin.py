@@ -1,0 +1,53 @@
+"""The pytest fixtures, in a project of a user's own."""
+
+import subprocess
+import sys
+
+
+def test_the_fixtures_give_a_harness_and_a_vhost_for_each_test(write):
+    write(
+        "test_shop.py",
+        """
+        import asyncio
+
+        import pytest
+
+        from twopool import App, Config, Unroutable
+
+        def shop(seen):
+            app = App(Config(namespace="shop", routes={"emails": {}}))
+            app.handler("emails")(lambda message: seen.append(message.data))
+            return app
+
+        @pytest.mark.parametrize("number", [1, 2])
+        def test_on_the_harness(twopool_harness, number):
+            seen = []
+            twopool_harness(shop(seen), patience=60).publish("emails", number)
+            assert seen == [number]
+
+        @pytest.mark.parametrize("number", [1, 2])
+        def test_on_a_broker(twopool_url, number):
+            seen = []
+            app = shop(seen)
+            with pytest.raises(Unroutable):
+                app.publish_sync("emails", number)
+
+            async def main():
+                worker = asyncio.create_task(app.run())
+                while not seen and not worker.done():
+                    await asyncio.gather(app.publish("emails", number), return_exceptions=True)
+                    await asyncio.sleep(0.05)
+
+            asyncio.run(main())
+            assert set(seen) == {number}
+        """,
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
+    assert "4 passed" in done.stdout, done.stdout
+
+
+def test_the_plugin_imports_nothing_heavy_until_it_is_used():
+    code = "import sys, twopool.testing.plugin; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "twopool.testing.plugin" in loaded
+    assert not {"pydantic", "aio_pika", "twopool.app", "twopool.testing.node"} & set(loaded)
