@@ -58,21 +58,22 @@ class Claim:
     stamp: Stamp | None = None
     patient: bool = False  # a rerun waits for all other runs, or two would chase each other
     hurried: bool = False  # it does not wait at all
+    behind: bool = False  # its pool is busy with its key, so it can only be covered or wait
 
     def stamp_on(self, clock: str) -> int | None:
         return self.stamp.at if self.stamp and self.stamp.clock == clock else None
 
-    def absorb(self, later: "Claim") -> bool:
-        """Stand for a copy that arrived later, too. True if that copy must be the survivor."""
-        mine, theirs = self.stamp, later.stamp
-        self.arrived = max(self.arrived, later.arrived)
-        self.patient &= later.patient
-        self.hurried |= later.hurried
+    def absorb(self, other: "Claim") -> bool:
+        """Stand for another copy too. True if that copy has the later stamp, and must survive."""
+        mine, theirs, came_later = self.stamp, other.stamp, other.arrived >= self.arrived
+        self.arrived = max(self.arrived, other.arrived)
+        self.patient &= other.patient
+        self.hurried |= other.hurried
         if mine and theirs and mine.clock == theirs.clock:
             self.stamp = max(mine, theirs)
             return theirs >= mine
         self.stamp = None
-        return theirs is None or mine is not None
+        return came_later if bool(mine) == bool(theirs) else theirs is None
 
 
 class Covered(NamedTuple):
@@ -98,6 +99,9 @@ class Ending(NamedTuple):
     overtaken: bool | None  # whether a later run of its key began meanwhile; None if unknown
 
 
+UNKNOWN_ENDING = Ending(Stamp("none", 0), None)
+
+
 @dataclass(slots=True)
 class Record:
     """What a store keeps for one key."""
@@ -116,8 +120,8 @@ class Record:
             wait = min(wait, POLL)
         elif claim.patient and self.busy_until > now:
             wait = max(wait, POLL)
-        if wait > 0 and not claim.hurried:
-            return Wait(wait)
+        if claim.behind or (wait > 0 and not claim.hurried):
+            return Wait(max(wait, 0))
         self.runs += 1
         self.began = now
         self.busy_until = now + rules.lease
@@ -126,11 +130,12 @@ class Record:
 
     def finish(self, ticket: Ticket, succeeded: bool, rules: Rules, now: int) -> bool | None:
         """Whether the run was overtaken, or None if the record has been forgotten."""
-        if rules.payload:
+        if rules.payload and self.opens[rules.pool] == ticket.began + rules.lease:
             self.opens[rules.pool] = 0
-        if succeeded:
-            covers = now + rules.window if rules.payload and rules.window else ticket.began
-            self.covers = max(self.covers, covers)
+        if succeeded and rules.payload and rules.window:
+            self.covers = max(self.covers, now + rules.window)
+        elif succeeded and ticket.began <= self.began:  # or else it may be from another clock
+            self.covers = max(self.covers, ticket.began)
         if ticket != (self.runs, self.began):
             return True if self.runs else None
         self.busy_until = 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -14,7 +15,7 @@ from twopool.wire.tables import long_string, raw_text
 KeyFunction = Callable[[Message[Any]], object]
 KeyReader = Callable[[Message[Any]], bytes | None]
 
-_DEFAULTS = {
+DEFAULT_SOURCES = {
     Kind.PAYLOAD: ("body",),
     Kind.REFERENCE: ("routing_key", "body"),
     Kind.SIGNAL: ("routing_key",),
@@ -29,11 +30,13 @@ def key_reader(
 
     The reader gives a digest, or None for a key that cannot be read: such a message never folds.
     """
-    parts = [function] if function else [_part(source) for source in sources or _DEFAULTS[kind]]
+    parts = [source_reader(source) for source in sources or DEFAULT_SOURCES[kind]]
+    if function:
+        parts = [_not_blank(function)]
     producer_decides = not function and not sources
 
     def read(message: Message[Any]) -> bytes | None:
-        if producer_decides and message.key is not None:
+        if producer_decides and message.key:
             return sha256(b"key" + raw_text(message.key)).digest()[:16]
         digest = sha256()
         try:
@@ -51,19 +54,31 @@ def _as_bytes(value: object) -> bytes:
         return value
     if isinstance(value, str):
         return b'"' + raw_text(value)  # marked, so that "1" and 1 differ
-    if value is None:
-        raise LookupError
     return to_json(value)
 
 
-def _part(source: str) -> KeyFunction:
+def source_reader(source: str) -> KeyFunction:
     match source.partition(":"):
         case ("header", _, name):
-            return lambda message: message.headers[name]
+            return _not_blank(lambda message: message.headers[name])
         case ("json", _, path):
-            return partial(_at_path, path.split("."))
+            return _not_blank(partial(_at_path, path.split(".")))
+        case ("message_id", _, _):
+            return _not_blank(attrgetter(source))
         case _:
-            return lambda message: getattr(message, source)
+            return attrgetter(source)
+
+
+def _not_blank(part: KeyFunction) -> KeyFunction:
+    """An id that was left empty names nothing, and must not make copies of unrelated messages."""
+
+    def read(message: Message[Any]) -> object:
+        value = part(message)
+        if value is None or value == "" or value == b"":
+            raise LookupError
+        return value
+
+    return read
 
 
 def _at_path(path: list[str], message: Message[Any]) -> object:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from twopool.policy.dedup import Claim, Covered, Ending, Rules, Stamp, Ticket, Wait, must_run_again
+from twopool.policy import dedup
+from twopool.policy.dedup import Claim, Covered, Rules, Stamp, Ticket, Wait
 from twopool.runtime.job import Job
 from twopool.runtime.line import Line
 from twopool.runtime.settle import Settler
@@ -30,21 +31,17 @@ class Gate:
         self._running: dict[bytes, list[Job]] = {}  # each key, and the copies that wait behind it
 
     async def begin(self, jobs: list[Job]) -> Permit:
-        asking = self._take_turns(jobs)
-        verdicts = await self._store.begin([claim for _, claim in asking], self._rules)
+        asking = [self._take_turn(job, job.claim) for job in jobs if job.claim is not None]
+        verdicts = iter(await self._store.begin(asking, self._rules))
         permit = Permit(lapses=self._store.lapses)
-        for (job, claim), verdict in zip(asking, verdicts, strict=True):
-            if isinstance(verdict, Ticket):
-                permit.tickets.append((job, claim, verdict))
-                continue
-            self._free(claim)
-            match verdict:
-                case Covered():
-                    self._settler.folded(job)
-                case Wait(span):
-                    self._line.set_aside(job, span / 1e6 + 0.001)
-        ticketed = {job for job, _, _ in permit.tickets}
-        permit.jobs = [job for job in jobs if job.claim is None or job in ticketed]
+        for job in jobs:
+            if job.claim is None:
+                permit.jobs.append(job)
+            elif isinstance(verdict := next(verdicts), Ticket):
+                permit.jobs.append(job)
+                permit.tickets.append((job, job.claim, verdict))
+            else:
+                self._hold_back(job, job.claim, verdict)
         return permit
 
     async def end(self, permit: Permit, failed: set[Job]) -> dict[Job, tuple[Stamp, bool]]:
@@ -55,32 +52,36 @@ class Gate:
         return endings
 
     async def record(self, permit: Permit, failed: set[Job]) -> dict[Job, tuple[Stamp, bool]]:
-        endings = [Ending(Stamp("none", 0), None)] * len(permit.tickets)
+        endings = [dedup.UNKNOWN_ENDING] * len(permit.tickets)
         if permit.lapses == self._store.lapses:  # or else the tickets are from another store
             runs = [(claim.key, ticket, job not in failed) for job, claim, ticket in permit.tickets]
             endings = await self._store.finish(runs, self._rules)
         return {
-            job: (stamp, must_run_again(claim, overtaken, self._rules))
+            job: (stamp, dedup.must_run_again(claim, overtaken, self._rules))
             for (job, claim, _), (stamp, overtaken) in zip(permit.tickets, endings, strict=True)
         }
 
-    def _take_turns(self, jobs: list[Job]) -> list[tuple[Job, Claim]]:
+    def _take_turn(self, job: Job, claim: Claim) -> Claim:
         """Within a pool, a key has one run at a time."""
-        asking = []
-        for job in jobs:
-            if (claim := job.claim) is None:
-                continue
-            if claim.key in self._running:
-                self._running[claim.key].append(job)
-                self._line.set_aside(job)
-                continue
+        self._line.starts(job)
+        claim.behind = claim.key in self._running
+        if not claim.behind:
             self._running[claim.key] = []
-            self._line.starts(job)
-            waiting = len(self._line.aside)
-            if waiting >= MOST_ASIDE or waiting * len(job.delivery.body) >= MOST_ASIDE_BYTES:
-                claim.hurried = True
-            asking.append((job, claim))
-        return asking
+        if waiting := len(self._line.aside):
+            size = len(job.delivery.body) + len(job.delivery.properties)
+            claim.hurried |= waiting >= MOST_ASIDE or waiting * size >= MOST_ASIDE_BYTES
+        return claim
+
+    def _hold_back(self, job: Job, claim: Claim, verdict: Covered | Wait) -> None:
+        if not claim.behind:
+            self._free(claim)
+        if isinstance(verdict, Covered):
+            self._settler.folded(job)
+        elif claim.key in self._running:
+            self._running[claim.key].append(job)
+            self._line.set_aside(job)
+        else:
+            self._line.set_aside(job, verdict.span / 1e6 + 0.001)
 
     def _free(self, claim: Claim) -> None:
         for job in self._running.pop(claim.key):

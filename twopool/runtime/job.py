@@ -36,15 +36,16 @@ class Job:
     def batch_limit(self) -> int | None:
         return None if self.envelope is None else self.envelope.notes.batch
 
-    def absorb(self, later: "Job") -> None:
-        """Fold a copy into this job's place in line. `later` is left holding the loser."""
+    def absorb(self, other: "Job") -> None:
+        """Fold a copy into this job's place in line. `other` is left holding the loser."""
         assert self.claim is not None
-        assert later.claim is not None
-        if self.claim.absorb(later.claim):
-            self.delivery, later.delivery = later.delivery, self.delivery
-            self.envelope, later.envelope = later.envelope, self.envelope
-            self.source, later.source = later.source, self.source
-        self.copies += later.copies
+        assert other.claim is not None
+        if self.claim.absorb(other.claim):
+            self.delivery, other.delivery = other.delivery, self.delivery
+            self.envelope, other.envelope = other.envelope, self.envelope
+            self.source, other.source = other.source, self.source
+        self.copies += other.copies
+        self.arrived = min(self.arrived, other.arrived)
         if self.envelope is not None and self.envelope.notes.attempts:
-            fewest = min(self.envelope.notes.attempts, later.notes.attempts or 0)
+            fewest = min(self.envelope.notes.attempts, other.notes.attempts or 0)
             self.envelope.notes = self.envelope.notes._replace(attempts=fewest)

@@ -30,6 +30,7 @@ class Line:
         self._buffer = Buffer[Job](buffer) if buffer else None
         self._timer: asyncio.TimerHandle | None = None
         self._survivors: dict[bytes, Job] = {}
+        self._buffered_keys: set[bytes] = set()
         self._batch = batch
         self._settler = settler
         self._meter = meter
@@ -87,6 +88,7 @@ class Line:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+        self._buffered_keys.clear()
         if self._buffer and (jobs := self._buffer.flush()):
             self._meter.flushes[trigger] += 1
             if self._batch:
@@ -107,15 +109,20 @@ class Line:
         size = len(survivor.delivery.body)
         survivor.absorb(job)
         self._settler.folded(job)
-        growth = len(survivor.delivery.body) - size
-        if self._buffer and (trigger := self._buffer.stir(growth, self._now())):
-            self.flush(trigger)
+        # Copies of a key that waits elsewhere must not keep the buffer from going idle.
+        if self._buffer and job.claim.key in self._buffered_keys:
+            growth = len(survivor.delivery.body) - size
+            if trigger := self._buffer.fold(growth, self._now()):
+                self.flush(trigger)
         return True
 
     def _queue(self, job: Job) -> None:
         if self._buffer is None:
             self.ready.append([job])
-        elif trigger := self._buffer.add(job, len(job.delivery.body), self._now()):
+            return
+        if job.claim is not None:
+            self._buffered_keys.add(job.claim.key)
+        if trigger := self._buffer.add(job, len(job.delivery.body), self._now()):
             self.flush(trigger)
         elif self._timer is None:
             self._watch_buffer()

@@ -21,6 +21,9 @@ class Store(Protocol):
     def lapses(self) -> int:
         """Goes up whenever runs may have begun that the store does not know of."""
 
+    async def connect(self) -> None:
+        """Learn the clock's name. Until then, every stamp counts as another clock's."""
+
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]: ...
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]: ...

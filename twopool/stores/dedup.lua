@@ -1,11 +1,22 @@
 -- `Record` of policy/dedup.py, on the server's clock, so that asking and claiming are one step.
 -- A record is six big-endian doubles. That is a stored format.
-local RECORD, CALL, REPLY = '>dddddd', '>BBBBddddd', '>Bdd'
+local RECORD, CALL, REPLY = '>dddddd', '>BBBBdddddd', '>Bdd'
+local CALL_SIZE = struct.size(CALL)
 local COVERED, WAIT, TICKET, LATEST, OVERTAKEN, FORGOTTEN = 0, 1, 2, 3, 4, 5
+local PATIENT, HURRIED, BEHIND = 1, 2, 4
 
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local poll = tonumber(ARGV[2])
+
+-- The last key names this server's clock. The first caller to find no name gives it one.
+local clock = tonumber(redis.call('GET', KEYS[#KEYS]))
+if not clock then
+  redis.call('SET', KEYS[#KEYS], ARGV[3])
+  clock = tonumber(ARGV[3])
+end
+
+local function has(flags, flag) return bit.band(flags, flag) > 0 end
 
 local function load(key)
   local raw = redis.call('GET', key)
@@ -24,42 +35,49 @@ local function save(key, r, keep)
   redis.call('SET', key, raw, 'PX', string.format('%d', keep))
 end
 
-local function begin(r, rules, patient, hurried, stamp, age)
-  if (stamp > 0 and stamp or now - age) < r.covers then return COVERED, 0, 0 end
+local function begin(r, rules, flags, stamp)
+  if stamp < r.covers then return COVERED, 0, 0 end
   local wait = r[rules.pool] - now
   if rules.payload then
     wait = math.min(wait, poll)
-  elseif patient and r.busy_until > now then
+  elseif has(flags, PATIENT) and r.busy_until > now then
     wait = math.max(wait, poll)
   end
-  if wait > 0 and not hurried then return WAIT, wait, 0 end
+  if has(flags, BEHIND) or (wait > 0 and not has(flags, HURRIED)) then
+    return WAIT, math.max(wait, 0), 0
+  end
   r.runs, r.began, r.busy_until = r.runs + 1, now, now + rules.lease
   r[rules.pool] = rules.payload and r.busy_until or now + rules.window
   return TICKET, r.runs, now
 end
 
 local function finish(r, rules, succeeded, number, began)
-  if rules.payload then r[rules.pool] = 0 end
-  if succeeded then
-    r.covers = math.max(r.covers, rules.payload and rules.window > 0 and now + rules.window or began)
+  if rules.payload and r[rules.pool] == began + rules.lease then r[rules.pool] = 0 end
+  if succeeded and rules.payload and rules.window > 0 then
+    r.covers = math.max(r.covers, now + rules.window)
+  elseif succeeded and began <= r.began then
+    r.covers = math.max(r.covers, began)
   end
-  if number ~= r.runs or began ~= r.began then return r.runs > 0 and OVERTAKEN or FORGOTTEN, now, 0 end
+  if number ~= r.runs or began ~= r.began then
+    return r.runs > 0 and OVERTAKEN or FORGOTTEN, now, 0
+  end
   r.busy_until = 0
   return LATEST, now, 0
 end
 
-local replies, at = {}, 1
-for index, key in ipairs(KEYS) do
-  local finishing, payload, pool, flags, window, lease, keep, x, y
-  finishing, payload, pool, flags, window, lease, keep, x, y, at = struct.unpack(CALL, ARGV[1], at)
+local replies = {}
+for index = 1, #KEYS - 1 do
+  -- x and y are a ticket's number and time when finishing, and otherwise a stamp and an age.
+  local finishing, payload, pool, flags, window, lease, keep, stamp_clock, x, y =
+    struct.unpack(CALL, ARGV[1], 1 + (index - 1) * CALL_SIZE)
   local rules = { payload = payload == 1, pool = pool, window = window, lease = lease }
-  local record, kind, a, b = load(key)
+  local record, kind, a, b = load(KEYS[index])
   if finishing == 1 then
     kind, a, b = finish(record, rules, flags == 1, x, y)
   else
-    kind, a, b = begin(record, rules, flags % 2 == 1, flags >= 2, x, y)
+    kind, a, b = begin(record, rules, flags, x > 0 and stamp_clock == clock and x or now - y)
   end
-  if kind >= TICKET then save(key, record, keep) end
+  if kind >= TICKET then save(KEYS[index], record, keep) end
   replies[index] = struct.pack(REPLY, kind, a, b)
 end
-return table.concat(replies)
+return { clock, table.concat(replies) }

@@ -7,25 +7,19 @@ from collections.abc import Sequence
 import tenacity
 
 from twopool.clock import Clock
-from twopool.errors import ConfigError
-from twopool.policy.dedup import Claim, Ending, Rules, Stamp, Verdict
+from twopool.extras import needs_extra
+from twopool.policy.dedup import UNKNOWN_ENDING, Claim, Ending, Rules, Verdict
 from twopool.stores.base import Finished, Store, StoreDown
 from twopool.stores.memory import MemoryStore
 
 log = logging.getLogger("twopool.dedup")
 
-_PROBE = Claim(b"twopool:probe", arrived=0, hurried=True)
-
 
 def open_store(url: str | None, time: Clock) -> Store:
     if not url:
         return MemoryStore(time)
-    try:
+    with needs_extra("redis", "TWOPOOL_DEDUP_URL"):
         from twopool.stores.redis import RedisStore
-    except ImportError:
-        raise ConfigError(
-            'TWOPOOL_DEDUP_URL needs the redis extra: pip install "redis[hiredis]"'
-        ) from None
     return FailSafe(RedisStore(url, time), time)
 
 
@@ -40,19 +34,29 @@ class FailSafe:
     def clock(self) -> str:
         return self._store.clock
 
-    async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
+    async def connect(self) -> None:
         try:
-            return await self._store.begin(claims, rules)
+            await self._shared.connect()
         except StoreDown as fault:
             self._fall_back(fault)
-            return await self.begin(claims, rules)
+
+    async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
+        while True:
+            store = self._store
+            try:
+                verdicts = await store.begin(claims, rules)
+            except StoreDown as fault:
+                self._fall_back(fault)
+            else:
+                if store is self._store:  # a ticket means nothing to any other store
+                    return verdicts
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
         try:
             return await self._store.finish(runs, rules)
         except StoreDown as fault:
             self._fall_back(fault)
-            return [Ending(Stamp("none", 0), None)] * len(runs)
+            return [UNKNOWN_ENDING] * len(runs)
 
     async def close(self) -> None:
         if self._probing is not None:
@@ -68,7 +72,7 @@ class FailSafe:
     @tenacity.retry(retry=tenacity.retry_if_exception_type(StoreDown))
     async def _come_back(self) -> None:
         await asyncio.sleep(1)
-        await self._shared.begin([_PROBE], Rules(False, 0, 0, 0))  # it writes, so a full one fails
+        await self._shared.connect()
         log.info("the dedup store is back")
         self._use(self._shared)
 

@@ -20,6 +20,9 @@ class MemoryStore:
         self._most_records = most_records
         self._records: OrderedDict[bytes, Record] = OrderedDict()
 
+    async def connect(self) -> None:
+        pass
+
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
         now = micros(self._monotonic())
         return [

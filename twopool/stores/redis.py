@@ -1,15 +1,15 @@
 """Dedup records in Redis or Valkey, shared by a fleet. All calls of one turn travel together."""
 
 import asyncio
+import secrets
 import struct
 from collections.abc import Sequence
-from hashlib import sha256
 from importlib.resources import files
+from urllib.parse import urlsplit
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
 
 from twopool.clock import Clock
 from twopool.errors import ConfigError
@@ -18,9 +18,13 @@ from twopool.policy.dedup import Claim, Covered, Ending, Rules, Stamp, Ticket, V
 from twopool.stores.base import Finished, StoreDown
 
 TIMEOUT = 1
-KEEP_MS = 3_600_000  # beyond a window: how long a success can still retire older copies
+KEEP_MS = 3_600_000  # beyond a window: how long a success can still retire older references
 
-_CALL = struct.Struct(">BBBBddddd")
+# Not the server's address: every machine's "localhost" has a clock of its own.
+_CLOCK_KEY = b"twopool:clock"
+_PROBE = Claim(b"twopool:probe", arrived=0, hurried=True)
+
+_CALL = struct.Struct(">BBBBdddddd")
 _REPLY = struct.Struct(">Bdd")
 _COVERED, _WAIT = 0, 1
 _OVERTAKEN = {3: False, 4: True, 5: None}
@@ -32,14 +36,8 @@ class RedisStore:
     lapses = 0
 
     def __init__(self, url: str, time: Clock) -> None:
-        try:
-            # A script that is sent twice would count two runs, so the client must not retry.
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None)
-        except ValueError:
-            raise ConfigError("TWOPOOL_DEDUP_URL is not a redis:// or rediss:// URL") from None
-        where = self._redis.connection_pool.connection_kwargs
-        server = repr([where.get(part) for part in ("host", "port", "path")])
-        self.clock = f"redis-{sha256(server.encode()).hexdigest()[:12]}"
+        self._name_clock(0)
+        self._redis = _client(url)
         self._monotonic = time.monotonic
         self._script = self._redis.register_script((files(__package__) / "dedup.lua").read_text())
         self._keys: list[bytes] = []
@@ -47,13 +45,13 @@ class RedisStore:
         self._callers: list[tuple[asyncio.Future[list[_Reply]], int, int]] = []
         self._pump: asyncio.Task[None] | None = None
 
+    async def connect(self) -> None:
+        await self.begin([_PROBE], Rules(False, 0, 0, 0))  # it writes, so a full server refuses
+
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
         # An age needs no agreement between clocks, and the trip only makes its stamp later.
         now = micros(self._monotonic())
-        calls = [
-            (c.key, c.patient + 2 * c.hurried, c.stamp_on(self.clock) or 0, now - c.arrived)
-            for c in claims
-        ]
+        calls = [(c.key, _flags(c), c.stamp_on(self.clock) or 0, now - c.arrived) for c in claims]
         return [_verdict(*reply) for reply in await self._ask(calls, rules, finishing=False)]
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
@@ -66,38 +64,68 @@ class RedisStore:
             self._pump.cancel()
         await self._redis.aclose()
 
-    def _ask(
+    def _name_clock(self, number: int) -> None:
+        self.clock, self._clock_number = f"redis-{number}", number
+
+    async def _ask(
         self, calls: Sequence[tuple[bytes, int, int, int]], rules: Rules, finishing: bool
-    ) -> asyncio.Future[list[_Reply]]:
+    ) -> list[_Reply]:
+        if not calls:
+            return []
         payload, pool, window, lease = rules
-        keep = (window + lease) // 1000 + KEEP_MS
-        future = asyncio.get_running_loop().create_future()
+        keep = (window + lease) // 1000 + (1 if payload else KEEP_MS)
+        clock = self._clock_number
+        future: asyncio.Future[list[_Reply]] = asyncio.get_running_loop().create_future()
         self._callers.append((future, len(self._keys), len(self._keys) + len(calls)))
         for key, flags, x, y in calls:
             self._keys.append(key)
             self._calls.append(
-                _CALL.pack(finishing, payload, pool, flags, window, lease, keep, x, y)
+                _CALL.pack(finishing, payload, pool, flags, window, lease, keep, clock, x, y)
             )
         self._pump = self._pump or asyncio.create_task(self._send_all())
-        return future
+        return await future
 
     async def _send_all(self) -> None:
         while self._callers:
             keys, calls, callers = self._keys, self._calls, self._callers
             self._keys, self._calls, self._callers = [], [], []
             try:
-                async with asyncio.timeout(TIMEOUT):
-                    answer = await self._script(keys, [b"".join(calls), dedup.POLL])
-            except (RedisError, OSError) as error:
+                replies = await self._send(keys, calls)
+            except Exception as error:  # whatever it is, no caller may be left waiting
                 for future, _, _ in callers:
                     if not future.done():
                         future.set_exception(StoreDown(str(error) or "no answer in time"))
-                continue
-            replies = list(_REPLY.iter_unpack(answer))
-            for future, start, end in callers:
-                if not future.done():
-                    future.set_result(replies[start:end])
+            else:
+                for future, start, end in callers:
+                    if not future.done():
+                        future.set_result(replies[start:end])
         self._pump = None
+
+    async def _send(self, keys: list[bytes], calls: list[bytes]) -> list[_Reply]:
+        arguments: list[bytes | int] = [b"".join(calls), dedup.POLL, secrets.randbits(46) + 1]
+        async with asyncio.timeout(TIMEOUT):
+            clock, answer = await self._script([*keys, _CLOCK_KEY], arguments)
+        self._name_clock(clock)
+        return list(_REPLY.iter_unpack(answer))
+
+
+def _client(url: str) -> Redis:
+    try:
+        # A script that is sent twice would count two runs, so the client must not retry.
+        client: Redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None)
+        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+    except (ValueError, TypeError):
+        raise ConfigError(
+            "TWOPOOL_DEDUP_URL is not a redis://, rediss:// or unix:// URL with known options"
+        ) from None
+    parts = urlsplit(url)
+    if parts.hostname and "@" in parts.path + parts.query + parts.fragment:
+        raise ConfigError("TWOPOOL_DEDUP_URL: percent-encode any / ? or # in the password")
+    return client
+
+
+def _flags(claim: Claim) -> int:
+    return claim.patient + 2 * claim.hurried + 4 * claim.behind
 
 
 def _verdict(kind: int, a: float, b: float) -> Verdict:
