@@ -4,7 +4,19 @@ import subprocess
 import sys
 
 
-def test_the_fixtures_give_a_harness_and_a_vhost_for_each_test(write):
+def test_the_fixtures_give_a_harness_and_a_vhost_for_each_test(write, node):
+    # The manual's page on testing boots the fixture's own node.
+    write(
+        "conftest.py",
+        f"""
+        import pytest
+        from twopool.testing.node import Endpoint
+
+        @pytest.fixture(scope="session")
+        def twopool_node():
+            return Endpoint({node.port}, {node.management_port}, None)
+        """,
+    )
     write(
         "test_shop.py",
         """
@@ -29,17 +41,17 @@ def test_the_fixtures_give_a_harness_and_a_vhost_for_each_test(write):
         def test_on_a_broker(twopool_url, number):
             seen = []
             app = shop(seen)
-            with pytest.raises(Unroutable):
+            with pytest.raises(Unroutable):  # nothing is left from the other test
                 app.publish_sync("emails", number)
 
             async def main():
-                worker = asyncio.create_task(app.run())
-                while not seen and not worker.done():
-                    await asyncio.gather(app.publish("emails", number), return_exceptions=True)
-                    await asyncio.sleep(0.05)
+                async with app.running(), asyncio.timeout(60):
+                    await app.publish("emails", number)
+                    while not seen:
+                        await asyncio.sleep(0.01)
 
             asyncio.run(main())
-            assert set(seen) == {number}
+            assert seen == [number]
         """,
     )
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)

@@ -104,6 +104,16 @@ def test_one_failure_in_a_batch_is_the_runs_error():
         assert [(p.message.data, p.reason) for p in harness.parked("emails")] == [(2, "rejected")]
 
 
+def test_a_park_hook_gets_real_time_to_finish():
+    told = []
+    app = shop(retry={"attempts": 1})
+    app.on_park(lambda parked: (time.sleep(0.05), told.append(parked.reason)))
+    with Harness(app, patience=60) as harness:
+        harness.fail("emails")
+        harness.publish("emails", 1)
+        assert (told, harness.elapsed) == (["exhausted"], 0)
+
+
 def test_an_invalid_body_is_parked_without_a_run():
     async def handle(message: Message[int]):
         pass

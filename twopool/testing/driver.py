@@ -36,12 +36,7 @@ class Driver:
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
         self._check()
-
-        async def watched() -> T:
-            with self._loop.watching():
-                return await work()
-
-        task = self._loop.create_task(watched())
+        task = self._loop.create_task(self._loop.watch(work))
         self.run_until(task.done)
         return task.result()
 

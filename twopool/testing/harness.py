@@ -19,15 +19,15 @@ from twopool.config import Config, Settings, parse_duration
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError, TwopoolError, seconds
 from twopool.message import Message
-from twopool.notes import Place
+from twopool.notes import Place, Reason
+from twopool.observe.meter import Parked
 from twopool.policy import ladder
 from twopool.publisher import Options, Publisher
 from twopool.runtime import worker
 from twopool.testing.driver import Driver
 from twopool.testing.memory import MemoryBroker
 from twopool.testing.memory.letter import Letter
-from twopool.testing.recorder import Fault, Recorder
-from twopool.testing.records import Parked, Run
+from twopool.testing.recorder import Fault, Recorder, Run
 from twopool.testing.virtual import VirtualLoop
 from twopool.topology import plan
 from twopool.topology.names import Names
@@ -127,7 +127,7 @@ class Harness:
     def parked(self, route: str) -> list[Parked]:
         messages = self.messages(self._queue(route, Place.PARKED))
         noted = ((message, message.envelope.notes) for message in messages)
-        return [Parked(message, n.reason, n.error, n.attempts or 0) for message, n in noted]
+        return [Parked(route, m, Reason(str(n.reason)), n.error, n.attempts or 0) for m, n in noted]
 
     def waiting(self, route: str) -> list[Message[Any]]:
         """The route's retries and scheduled messages that are not due yet, soonest first."""
@@ -184,8 +184,7 @@ class Harness:
         self.broker.may_consume.clear()  # nothing may run before the recorder is there
         self._run_until(lambda: bool(started.pools))
         self._loop.watched.discard(serving)
-        for pool in started.pools:
-            self._recorder.attach(pool)
+        self._recorder.attach(started)
         self.broker.may_consume.set()
         self.advance()
 
@@ -242,8 +241,10 @@ class Harness:
     def _is_drained(self) -> bool:
         if any(queue.is_busy for queue in self.broker.queues.values()):
             return False
-        pools = self._worker.pools if self._serving else []
-        return all(pool.is_attached or pool.is_stuck for pool in pools)
+        if self._serving is None:
+            return True
+        listening = all(pool.is_attached or pool.is_stuck for pool in self._worker.pools)
+        return listening and not self._worker.park_hooks.waiting
 
     def _inject(self, route: str, fault: Fault, times: int) -> None:
         self.app.config.route(route)

@@ -2,13 +2,37 @@
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from twopool.runtime.pool import Pool
+from twopool.message import Message
 from twopool.runtime.site import Site
-from twopool.testing.records import Run
+from twopool.runtime.worker import Worker
 from twopool.testing.virtual import VirtualLoop
+
+
+@dataclass
+class Run:
+    """One call of a handler. Times are virtual seconds since the harness was made."""
+
+    route: str
+    pool: str
+    at: float
+    messages: list[Message[Any]]
+    ended: float | None = None
+    error: BaseException | None = None
+    """What the handler raised, or else the first error given to `message.fail`."""
+
+    @property
+    def message(self) -> Message[Any]:
+        """The only one. For a batch, see `messages`."""
+        (message,) = self.messages
+        return message
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended is not None and self.error is None
 
 
 class Fault(NamedTuple):
@@ -24,8 +48,11 @@ class Recorder:
         self.faults: dict[str, deque[Fault]] = defaultdict(deque)  # for each route's next runs
         self._loop = loop
 
-    def attach(self, pool: Pool) -> None:
-        pool.runner.call = partial(self._run, pool.site, pool.runner.call)
+    def attach(self, worker: Worker) -> None:
+        for pool in worker.pools:
+            pool.runner.call = partial(self._run, pool.site, pool.runner.call)
+        hooks: Any = worker.park_hooks
+        hooks._call = partial(self._loop.watch, hooks._call)
 
     async def _run(self, site: Site, call: Callable[[Any], Awaitable[object]], given: Any) -> None:
         messages = list(given) if site.handler.batch else [given]
@@ -34,8 +61,7 @@ class Recorder:
         fault = self.faults[site.name].popleft() if self.faults[site.name] else None
         try:
             if fault is None or fault.after_handler:
-                with self._loop.watching():
-                    await call(given)
+                await self._loop.watch(call, given)
             if fault is not None:
                 fault.strike()
             run.error = next((each.failure for each in messages if each.failure), None)

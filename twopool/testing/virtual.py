@@ -4,10 +4,10 @@ import asyncio
 import inspect
 import math
 import selectors
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Events = list[tuple[selectors.SelectorKey, int]]
 
 
@@ -48,13 +48,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._is_done, self._limit_ms = is_done, limit_ms
         self.run_forever()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    async def watch(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
         task = asyncio.current_task()
         assert task is not None
         self.watched.add(task)
         try:
-            yield
+            return await function(*arguments)
         finally:
             self.watched.discard(task)
 
