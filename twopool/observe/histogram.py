@@ -1,4 +1,4 @@
-"""Counting values by size, at the cost of one bisection."""
+"""Counting values by size, at the cost of at most one bisection."""
 
 from bisect import bisect_left
 
@@ -18,7 +18,8 @@ class Histogram:
         self._sum = 0.0
 
     def add(self, value: float, weight: int = 1) -> None:
-        self._counts[bisect_left(self._bounds, value)] += weight
+        bounds = self._bounds
+        self._counts[0 if value <= bounds[0] else bisect_left(bounds, value)] += weight
         self._sum += value * weight
 
     def read(self) -> list[float]:

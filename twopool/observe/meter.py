@@ -86,7 +86,7 @@ class Meter:
                 key = hash(job.envelope.notes.key or job.envelope.body)
             if key in repeats.watched:
                 repeats.came_back(key, began, seconds / len(jobs))
-            if random() * sampler.weight < 1.0:
+            if random() < sampler.chance:
                 weight = sampler.take()
                 repeats.watch(key, ended, weight)
                 self.waits.add(self._wait(job, began), weight)

@@ -9,31 +9,34 @@ MOST_WATCHED = 5000
 
 
 class Sampler:
-    """Each run is to be sampled with a chance of one in `weight`, and then stands for that many.
+    """Each run is to be sampled with this `chance`, and then stands for the others too.
 
-    The weight depends only on earlier runs, so sums over the sample are unbiased.
+    The chance depends only on earlier runs, so sums over the sample are unbiased.
     """
 
-    __slots__ = ("_reviewed", "_runs", "_taken", "review_at", "weight")
+    __slots__ = ("_reviewed", "_runs", "_taken", "_weight", "chance", "review_at")
 
     def __init__(self) -> None:
-        self.weight = 1
+        self._set_weight(1)
         self.review_at = self._reviewed = -math.inf
         self._runs = self._taken = 0
 
     def review(self, now: float, runs: int) -> None:
         """Follow the rate. `runs` counts all so far."""
         rate = (runs - self._runs) / (now - self._reviewed)
-        self.weight = max(1, math.ceil(rate / SAMPLES_PER_SECOND))
+        self._set_weight(max(1, math.ceil(rate / SAMPLES_PER_SECOND)))
         self._reviewed, self.review_at, self._runs, self._taken = now, now + 1, runs, 0
 
     def take(self) -> int:
         """This sample's weight. A burst thins the sample without waiting for a review."""
-        weight = self.weight
+        weight = self._weight
         self._taken += 1
         if self._taken % SAMPLES_PER_SECOND == 0:
-            self.weight *= 2
+            self._set_weight(weight * 2)
         return weight
+
+    def _set_weight(self, weight: int) -> None:
+        self._weight, self.chance = weight, 1 / weight
 
 
 class Repeats:
