@@ -138,8 +138,10 @@ def _take_headers(properties: Properties) -> tuple[list[Entry], dict[bytes, byte
 
 
 def _death(history: dict[bytes, bytes], queue: str | None) -> dict[str, Any]:
-    """The broker's record of the message's last move, if out of this queue or its stand-in."""
-    match tables.read(history.get(b"x-death", b"V")):
-        case [{"queue": str(left)} as death, *_] if queue and left.startswith(queue):
-            return dict(death)
+    """The broker's record of the message's last move out of this queue or its stand-in."""
+    deaths = tables.read(history.get(b"x-death", b"V"))
+    for death in deaths if isinstance(deaths, list) else ():
+        match death:
+            case {"queue": str(left)} if queue and left.startswith(queue):
+                return dict(death)
     return {}

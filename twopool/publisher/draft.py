@@ -63,14 +63,26 @@ class Draft:
         body, content_type = _serialize(data)
         fields = {"content_type": content_type, "message_id": os.urandom(16).hex().encode()}
         fields |= self._fields
-        now, notes, delay_ms = self._clock.unix_ms(), self._notes, 0
-        if notes.sent != now:
-            notes = self._notes = notes._replace(sent=now)
-        if notes.due is not None:
-            delay_ms = moves.schedule(notes, now).delay_ms
+        now = self._clock.unix_ms()
+        if self._notes.sent != now:
+            self._notes = self._notes._replace(sent=now)
+        envelope = Envelope(Properties(fields, self._headers), body, self._notes)
+        return tables.text(fields["message_id"]), self._seal(envelope, now)
+
+    def again(self, old: Envelope) -> tuple[str, str, bytes, bytes]:
+        """A message that was sent before. It keeps its bytes and origin, and loses its history."""
+        now, own, replaced = self._clock.unix_ms(), self._notes, dict(self._headers)
+        headers = [entry for entry in old.properties.headers if entry[0] not in replaced]
+        properties = Properties(old.properties.fields | self._fields, headers + self._headers)
+        expires, key = own.expires or old.notes.expires, own.key or old.notes.key
+        notes = old.notes.afresh()._replace(sent=now, due=own.due, expires=expires, key=key)
+        return self._seal(Envelope(properties, old.body, notes), now)
+
+    def _seal(self, envelope: Envelope, now_ms: int) -> tuple[str, str, bytes, bytes]:
+        notes = envelope.notes
+        delay_ms = 0 if notes.due is None else moves.schedule(notes, now_ms).delay_ms
         exchange, key, levels = self._names.target(self._route, self._place, delay_ms)
-        sealed = Envelope(Properties(fields, self._headers), body, notes).seal(notes, levels)
-        return tables.text(fields["message_id"]), (exchange, key, *sealed)
+        return exchange, key, *envelope.seal(notes, levels)
 
     def carry(self, trace: Mapping[str, str]) -> None:
         """Add a trace's headers, unless the caller has set one of them."""
