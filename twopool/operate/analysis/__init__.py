@@ -1,0 +1,1 @@
+"""Measuring repeated work: a tap records a trace, which is profiled and replayed for advice."""

@@ -1,0 +1,179 @@
+"""Trying a range of settings on a trace, and choosing one."""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from twopool.config import Kind, Route, format_duration
+from twopool.errors import ConfigError
+from twopool.operate.analysis.replay import Result, replay
+from twopool.operate.analysis.trace import Trace
+from twopool.operate.site import Progress
+from twopool.policy.keys import DEFAULT_SOURCES
+
+MOST_REPLAYED = 200_000
+LARGEST_COST = 600  # twice this still fits the broker's usual ack timeout
+WAITS = (0.1, 0.25, 0.5, 1, 2, 5, 15, 60)
+MEMORIES = (1, 5, 30, 300, 3600)  # windows for payloads, which delay nothing
+FEWEST_SLOTS, MOST_SLOTS = 4, 10_000
+HEADROOM = 1.5
+
+# A longer wait must save a fifth of the runs, and a hundredth of one slot's time.
+_WORTHWHILE_FACTOR, _WORTHWHILE_SLOTS = 1.25, 0.01
+_FOLDING_SIZE, _BATCH_SIZE = 1000, 500
+
+
+class Question(NamedTuple):
+    kind: Kind | None
+    cost: float | None
+    batch: bool = False
+    max_delay: float = 1
+
+
+@dataclass(frozen=True)
+class Setting:
+    family: str
+    wait: float = 0  # the most that it holds a message back by design
+    window: float | None = None
+    buffer: Mapping[str, Any] | None = None
+    batch: bool = False
+
+    @property
+    def name(self) -> str:
+        span = self.window or self.wait
+        return f"{self.family} {format_duration(span)}" if span else self.family
+
+
+class Trial(NamedTuple):
+    setting: Setting
+    result: Result
+
+
+class Advice(NamedTuple):
+    trial: Trial  # with the advised concurrency
+    toml: str
+    busy_slots: float
+
+
+class Study(NamedTuple):
+    kind: Kind  # as which the trace was replayed
+    replayed: int
+    trials: list[Trial]
+    advice: Advice | None
+
+
+class Adviser:
+    def __init__(self, trace: Trace, question: Question) -> None:
+        self._trace = trace
+        self._question = question
+        self._kind = question.kind or Kind.REFERENCE
+        self._cost = question.cost or 0
+        self._key = _key_to_write(trace, self._kind)
+        self._count = min(len(trace), MOST_REPLAYED)
+        is_whole = self._count == len(trace)
+        self._seconds = max(
+            trace.heading.seconds if is_whole else trace.times[self._count] / 1e6, 0.001
+        )
+
+    def study(self, progress: Progress) -> Study:
+        settings, trials = self._settings() if self._count else [], []
+        with progress.bar("replaying", len(settings)) as advance:
+            for setting in settings:
+                trials.append(self._try(setting, MOST_SLOTS))
+                advance(1)
+        is_answerable = trials and self._question.kind and self._question.cost is not None
+        advice = self._advise(self._choose(trials)) if is_answerable else None
+        return Study(self._kind, self._count, trials, advice)
+
+    def _settings(self) -> list[Setting]:
+        # A trace says little about a wait that is near its own length.
+        waits = [wait for wait in WAITS if wait <= max(self._seconds / 3, WAITS[0])]
+        batches = [_buffered("batch", wait, _BATCH_SIZE) for wait in waits]
+        if self._question.batch:
+            return batches
+        if self._kind is Kind.COUNTER:
+            return [Setting("every message"), *batches]
+        if self._kind is Kind.PAYLOAD:
+            enough = sum(span < self._seconds for span in MEMORIES) + 1
+            return [Setting("every message"), *(Setting("window", 0, s) for s in MEMORIES[:enough])]
+        windows = [Setting("window", wait, wait) for wait in waits]
+        buffers = [_buffered("buffer", wait, _FOLDING_SIZE) for wait in waits]
+        return [Setting("no waiting"), *windows, *buffers]
+
+    def _try(self, setting: Setting, slots: int) -> Trial:
+        route = Route(**self._table(setting, slots))
+        messages = itertools.islice(self._trace, self._count)
+        return Trial(setting, replay(messages, route, self._cost, setting.batch))
+
+    def _choose(self, trials: list[Trial]) -> Trial:
+        """The shortest wait that does nearly as well as any that is allowed."""
+        fitting = [trial for trial in trials if trial.setting.batch == self._question.batch]
+        allowed = [t for t in fitting if t.setting.wait <= self._question.max_delay] or fitting[:1]
+        least = min(self._busy_slots(trial) for trial in allowed)
+        enough = max(least * _WORTHWHILE_FACTOR, least + _WORTHWHILE_SLOTS)
+        good = [trial for trial in allowed if self._busy_slots(trial) <= enough]
+        return min(good, key=lambda trial: trial.setting.wait)
+
+    def _advise(self, ideal: Trial) -> Advice:
+        """Enough slots for the load with room to spare, and for its bursts to clear in time."""
+        slots = _round_up(self._busy_slots(ideal) * HEADROOM)
+        tolerable = ideal.result.longest_delay + self._question.max_delay / 4
+        while slots < ideal.result.most_slots:
+            result = self._try(ideal.setting, slots).result
+            if result.longest_delay <= tolerable and result.runs <= ideal.result.runs * 1.02:
+                ideal = ideal._replace(result=result)
+                break
+            slots = _round_up(slots * 2)
+        route = self._trace.heading.route or "NAME"
+        lines = [
+            f"{key} = {_toml(value)}" for key, value in self._table(ideal.setting, slots).items()
+        ]
+        return Advice(ideal, "\n".join([f"[routes.{route}]", *lines]), self._busy_slots(ideal))
+
+    def _busy_slots(self, trial: Trial) -> float:
+        return trial.result.runs * self._cost / self._seconds
+
+    def _table(self, setting: Setting, slots: int) -> dict[str, Any]:
+        """The route as TOML has it. What is replayed is built from what is printed."""
+        window = {"window": format_duration(setting.window)} if setting.window else {}
+        folds = window or self._kind in (Kind.REFERENCE, Kind.SIGNAL)
+        dedup = ({"key": self._key} if self._key and folds else {}) | window
+        table: dict[str, Any] = {
+            "kind": self._kind,
+            "primary": {"concurrency": slots},
+            "buffer": setting.buffer or False,
+            "dedup": dedup or False,
+        }
+        if self._cost * 2 > Route().timeout:
+            table["timeout"] = format_duration(self._cost * 2)
+        return table
+
+
+def _buffered(family: str, wait: float, size: int) -> Setting:
+    buffer = {"size": size, "max_wait": format_duration(wait), "idle": format_duration(wait / 2)}
+    return Setting(family, wait, buffer=buffer, batch=family == "batch")
+
+
+def _key_to_write(trace: Trace, kind: Kind) -> list[str]:
+    """The hashes cannot be made again, so the advice holds only for the key that made them."""
+    heading = trace.heading
+    if not heading.by and heading.key == DEFAULT_SOURCES[kind]:
+        return []
+    if not heading.by and heading.kind is Kind.SIGNAL:
+        raise ConfigError(
+            f"this trace is of signals, whose bodies it ignored: record a {kind} anew"
+        )
+    return list(heading.key)
+
+
+def _round_up(slots: float) -> int:
+    return min(2 ** math.ceil(math.log2(max(slots, FEWEST_SLOTS))), MOST_SLOTS)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'{key} = {_toml(item)}' for key, item in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,61 @@
+"""One line of `twopool parked export`, written and read back. It is a stored format."""
+
+import base64
+import json
+from typing import Any
+
+from twopool.envelope import Envelope
+from twopool.errors import InvalidBody
+from twopool.operate.parked_message import ParkedMessage
+from twopool.wire import frames
+from twopool.wire.frames import Delivery
+from twopool.wire.properties import Properties
+
+MARK = "twopool-export"
+VERSION = 1
+
+_FRAME = {MARK, "about", "properties_base64"}
+
+
+def write(message: ParkedMessage) -> bytes:
+    """`about` is for people and for jq. The properties, with the notes, are what is read back."""
+    sent = message.envelope.properties
+    properties = Properties(sent.fields, sent.headers + message.notes.entries()).encode()
+    line = {
+        MARK: VERSION,
+        "about": message.about(),
+        **message.body_as_json(),
+        "properties_base64": base64.b64encode(properties).decode(),
+    }
+    return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+
+def is_marked(value: object) -> bool:
+    return isinstance(value, dict) and MARK in value
+
+
+def read(line: dict[str, Any]) -> Envelope:
+    """A marked line that is not wholly an export is refused: nothing is guessed."""
+    try:
+        properties, body = _contents(line)
+        Properties.parse(properties)  # opening would drop them without a word
+    except (ValueError, TypeError) as error:
+        raise InvalidBody(
+            f'it has the key "{MARK}", but is not an export that can be read: {error}; '
+            "--verbatim sends such lines as bodies"
+        ) from None
+    return Envelope.open(Delivery(0, False, frames.address("", ""), properties, body))
+
+
+def _contents(line: dict[str, Any]) -> tuple[bytes, bytes]:
+    if line[MARK] != VERSION:
+        raise ValueError(f"this twopool reads version {VERSION} only")
+    match {name: value for name, value in line.items() if name not in _FRAME}:
+        case {"body": str(text), **others} if not others:
+            body = text.encode()
+        case {"body_base64": str(text), **others} if not others:
+            body = base64.b64decode(text, validate=True)
+        case _:
+            raise ValueError("it needs either body or body_base64, as text, and no unknown key")
+    properties = base64.b64decode(line.get("properties_base64", ""), validate=True)
+    return properties, body

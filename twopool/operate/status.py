@@ -1,0 +1,91 @@
+"""What a namespace's queues hold now, and who reads them."""
+
+import asyncio
+from dataclasses import dataclass
+
+from twopool.broker.management import NoManagement, Record
+from twopool.errors import Rejected
+from twopool.notes import Place
+from twopool.operate.site import Site
+from twopool.policy.ladder import LEVELS
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    """None is unknown: the queue is missing, or the management API has not said."""
+
+    ready: int | None
+    consumers: int | None
+    in_flight: int | None
+    published_per_second: float | None
+    acked_per_second: float | None
+
+
+@dataclass(frozen=True)
+class Status:
+    namespace: str
+    routes: dict[str, dict[Place, QueueStatus]]
+    ladder: int
+    stray: int
+    warnings: list[str]
+    not_checked: str | None
+
+
+async def read_status(site: Site) -> Status:
+    """Depth and consumers come from AMQP, which is exact. The API's samples lag by seconds."""
+    names, not_checked = site.names, None
+    try:
+        records = {r["name"]: r for r in await asyncio.to_thread(site.management.queues)}
+    except NoManagement as fault:
+        records, not_checked = {}, f"in-flight counts and rates, because {fault}"
+
+    async def look(queue: str) -> QueueStatus:
+        return await _look(site, queue, records.get(queue, {}))
+
+    routes = {
+        route: {place: await look(names.queue(route, place)) for place in Place}
+        for route in site.config.routes
+    }
+    levels = [await look(names.level(level)) for level in range(LEVELS)]
+    stray = await look(names.stray)
+    warnings = _warnings(routes, [*levels, stray])
+    if stray.ready:
+        warnings.append("stray messages wait for a route that was gone: run `twopool declare`")
+    ladder = sum(level.ready or 0 for level in levels)
+    return Status(names.namespace, routes, ladder, stray.ready or 0, warnings, not_checked)
+
+
+def _lacks_consumer(place: Place, queue: QueueStatus) -> bool:
+    needs_one = place in (Place.PRIMARY, Place.SECONDARY) or (
+        place is Place.SUSPECT and bool(queue.ready)
+    )
+    return needs_one and queue.consumers == 0
+
+
+async def _look(site: Site, queue: str, record: Record) -> QueueStatus:
+    try:
+        ready, consumers = await site.session.count(queue)
+    except Rejected as refusal:
+        if refusal.code != 404:
+            raise
+        return QueueStatus(None, None, None, None, None)
+    in_flight = record.get("messages_unacknowledged")
+    return QueueStatus(ready, consumers, in_flight, _rate(record, "publish"), _rate(record, "ack"))
+
+
+def _rate(record: Record, event: str) -> float | None:
+    if "messages" not in record:  # not sampled yet
+        return None
+    return float(record.get("message_stats", {}).get(f"{event}_details", {}).get("rate", 0))
+
+
+def _warnings(routes: dict[str, dict[Place, QueueStatus]], shared: list[QueueStatus]) -> list[str]:
+    warnings = [
+        f"route {route} has no consumer on: {', '.join(deaf)}"
+        for route, queues in routes.items()
+        if (deaf := [place for place, queue in queues.items() if _lacks_consumer(place, queue)])
+    ]
+    every = [*shared, *(queue for queues in routes.values() for queue in queues.values())]
+    if missing := sum(queue.ready is None for queue in every):
+        warnings.append(f"{missing} queue(s) are missing: run `twopool declare`")
+    return warnings
