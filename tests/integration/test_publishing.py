@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -136,3 +137,21 @@ def test_a_publisher_serves_one_event_loop_after_another_and_leaks_no_socket(pub
     for number in range(5):
         asyncio.run(publisher.publish("emails", number))
     assert (client.count("inbox"), len(os.listdir("/dev/fd"))) == (6, files)
+
+
+async def test_items_from_a_slow_iterator_go_out_as_they_come(publisher, client):
+    def items():
+        for number in range(3):
+            assert client.count("inbox") == number
+            time.sleep(0.15)
+            yield number
+
+    assert await publisher.publish_many("emails", items()) == 3
+
+
+async def test_time_in_which_the_caller_blocks_the_loop_does_not_count(publisher, client):
+    sending = asyncio.create_task(Publisher("shop", timeout=3).publish("emails", 1))
+    await asyncio.sleep(0)
+    time.sleep(3.2)
+    await sending
+    assert client.count("inbox") == 1

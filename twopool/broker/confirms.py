@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aiormq.abc import AbstractChannel
+
 from twopool.broker.link import Link
 from twopool.wire import frames
 from twopool.wire.frames import Blocked, Closed, Confirm, Delivery, Returned, Signal
@@ -21,6 +23,7 @@ class Outgoing:
     future: asyncio.Future[None]
     deadline: float = 0
     writes: int = 0  # those that the broker may have taken
+    nacked: bool = False
     alone: bool = False  # it was in flight when the broker closed a channel
 
 
@@ -28,12 +31,12 @@ class Outgoing:
 class Callbacks:
     returned: Callable[[Outgoing], None]
     nacked: Callable[[Outgoing], None]
-    closed: Callable[[Closed, list[Outgoing]], None]
+    closed: Callable[["Confirms", Closed, list[Outgoing]], None]
     room: Callable[[], None]
 
 
 class Confirms:
-    def __init__(self, link: Link, channel: int, on: Callbacks) -> None:
+    def __init__(self, link: Link, channel: AbstractChannel, on: Callbacks) -> None:
         self.link = link
         self.blocked: str | None = None
         self._channel = channel
@@ -43,7 +46,7 @@ class Confirms:
         self._numbered = 0
         self._exclusive = False
         self._returned: dict[bytes, int] = {}  # address: the last number written when it came back
-        link.lane.listeners[channel] = self
+        link.lane.listeners[channel.number] = self
 
     def has_room_for(self, message: Outgoing) -> bool:
         if self.blocked is not None:
@@ -62,9 +65,14 @@ class Confirms:
         self._bytes += len(message.body) + len(message.properties)
         self._exclusive = message.alone
         message.writes += 1
-        return frames.publish(
-            self._channel, message.address, message.properties, message.body, self.link.frame_max
-        )
+        number, frame_max = self._channel.number, self.link.frame_max
+        return frames.publish(number, message.address, message.properties, message.body, frame_max)
+
+    async def retire(self) -> None:
+        """Close it, once the broker has answered for all that it carried."""
+        while self._unconfirmed and self.link.is_open:
+            await asyncio.sleep(0.1)
+        await self.link.close_channel(self._channel)
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
         """This channel consumes nothing."""
@@ -82,7 +90,8 @@ class Confirms:
             case Blocked(reason):
                 self.blocked = reason
             case Closed():
-                self._on.closed(signal, list(self._unconfirmed.values()))
+                self._on.closed(self, signal, list(self._unconfirmed.values()))
+                self._unconfirmed.clear()
         self._on.room()
 
     def _up_to(self, last: int) -> list[int]:

@@ -19,7 +19,10 @@ from twopool.wire.frames import Closed, Delivery
 
 PAUSE = 0.2  # before a nacked message is sent again, or a lost connection replaced
 FOUND_FOR = 60
+TICK = 0.1
 
+_SILENT = "the broker did not answer"
+_NACKED = "the queue is full or has no leader"
 _CHECK_THE_ROUTE = "check the route's name, and run `twopool declare`"
 
 
@@ -36,9 +39,12 @@ class RabbitSender:
         self._opening: asyncio.Task[None] | None = None
         self._flushing = False
         self._timer: asyncio.TimerHandle | None = None
-        self._trouble = "the broker did not answer"
+        self._ticks = 0
+        self._trouble = _SILENT
         self._blocked = False
         self._lost_at = -PAUSE
+        self._quiet_until = 0.0
+        self._retiring: dict[Confirms, asyncio.Task[None]] = {}
         self._found: dict[str, float] = {}  # each queue, and until when it is taken to exist
         self._looking = asyncio.Lock()
 
@@ -46,9 +52,9 @@ class RabbitSender:
         future = self._loop.create_future()
         message = Outgoing(frames.address(exchange, key), properties, body, future)
         if self._timeout is not None:
-            message.deadline = self._loop.time() + self._timeout
+            message.deadline = self._ticks + 1 + self._timeout / TICK
             self._pending.append(message)
-            self._timer = self._timer or self._loop.call_at(message.deadline, self._expire)
+            self._timer = self._timer or self._loop.call_later(TICK, self._expire)
         self._enqueue(message)
         return future
 
@@ -81,7 +87,7 @@ class RabbitSender:
         while self._pending:
             await asyncio.wait([message.future for message in self._pending])
             _drop_done(self._pending)
-        for cancellable in (self._opening, self._timer):
+        for cancellable in (self._opening, self._timer, *self._retiring.values()):
             if cancellable is not None:
                 cancellable.cancel()
         self._opening = self._loop.create_task(self._session.close())  # and so nothing reopens
@@ -137,16 +143,16 @@ class RabbitSender:
             for message in self._waiting:
                 self._give_up(message, AccessRefused)
             return
-        self._trouble = "the broker did not answer"
+        self._trouble = _SILENT
         on = Callbacks(self._returned, self._nacked, self._closed, self._flush_soon)
-        self._channel = Confirms(link, channel.number, on)
+        self._channel = Confirms(link, channel, on)
 
     def _report_block(self, reason: str | None) -> None:
         if reason is not None and not self._blocked:
             self._trouble = f"the broker blocks publishing: {reason}"
             log.warning("%s", self._trouble)
         elif reason is None and self._blocked:
-            self._trouble = "the broker did not answer"
+            self._trouble = _SILENT
             log.info("the broker takes messages again")
         self._blocked = reason is not None
 
@@ -157,12 +163,27 @@ class RabbitSender:
 
     def _nacked(self, message: Outgoing) -> None:
         message.writes -= 1
-        self._trouble = "the queue is full or has no leader"
+        message.nacked = True
         self._loop.call_later(PAUSE, self._enqueue, message)
+        if self._channel is not None and self._channel not in self._retiring:
+            self._retiring[self._channel] = self._loop.create_task(self._replace(self._channel))
 
-    def _closed(self, closed: Closed, unconfirmed: list[Outgoing]) -> None:
-        assert self._channel is not None
-        refused, self._channel = self._channel.link.is_open, None
+    async def _replace(self, channel: Confirms) -> None:
+        """On RabbitMQ 3, a channel that first meets a queue without its leader nacks for ever."""
+        if self._loop.time() > self._quiet_until:
+            self._quiet_until = self._loop.time() + 60
+            log.warning("the broker does not take a message, which is sent again: %s", _NACKED)
+        await asyncio.sleep(1)
+        if self._channel is channel:
+            self._channel = None
+            self._flush_soon()
+        await channel.retire()
+        del self._retiring[channel]
+
+    def _closed(self, channel: Confirms, closed: Closed, unconfirmed: list[Outgoing]) -> None:
+        if self._channel is channel:
+            self._channel = None
+        refused = channel.link.is_open
         one_missing_exchange = closed.code == 404 and len({m.address for m in unconfirmed}) == 1
         if refused and (len(unconfirmed) == 1 or one_missing_exchange):
             for message in unconfirmed:
@@ -175,19 +196,18 @@ class RabbitSender:
         self._waiting.extendleft(reversed(unconfirmed))
 
     def _expire(self) -> None:
-        pending, now = self._pending, self._loop.time()
-        while pending and (pending[0].deadline <= now or pending[0].future.done()):
+        """Deadlines count ticks, so time in which the caller blocks the loop fails nothing."""
+        self._ticks += 1
+        pending = self._pending
+        while pending and pending[0].deadline <= self._ticks:
             self._give_up(pending.popleft())
-        self._timer = None
-        if pending:
-            self._timer = self._loop.call_at(max(pending[0].deadline, now + 0.01), self._expire)
+        self._timer = self._loop.call_later(TICK, self._expire) if pending else None
         self._flush_soon()
 
     def _give_up(self, message: Outgoing, unsent: type[Unavailable] = Unavailable) -> None:
-        if message.writes:
-            _fail(message, OutcomeUnknown(f"sent, but not confirmed: {self._trouble}"))
-        else:
-            _fail(message, unsent(self._trouble))
+        why = _NACKED if message.nacked else self._trouble
+        unknown = OutcomeUnknown(f"sent, but not confirmed: {why}")
+        _fail(message, unknown if message.writes else unsent(why))
 
 
 def _refusal(closed: Closed) -> BrokerError:

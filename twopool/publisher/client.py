@@ -1,6 +1,7 @@
 """`Publisher`: every way to publish, for async and for blocking callers."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Self, Unpack
@@ -18,6 +19,7 @@ from twopool.topology.names import Names
 
 MOST_IN_FLIGHT = 1000
 MOST_BYTES_IN_FLIGHT = 8 << 20
+LONGEST_GATHER = 0.1  # nothing is written while a slow iterator has the loop
 
 
 class Publisher:
@@ -112,13 +114,15 @@ async def send_all(sender: Sender, messages: Iterable[tuple[str, str, bytes, byt
     """Keep a bounded number in flight, so that any amount takes the same memory."""
     flight: deque[tuple[asyncio.Future[None], int]] = deque()
     published = size = 0
+    landed = time.monotonic()
 
     async def land(most: int, most_bytes: int) -> None:
-        nonlocal published, size
+        nonlocal published, size, landed
         while len(flight) > most or size > most_bytes:
             await flight[0][0]
             size -= flight.popleft()[1]
             published += 1
+        landed = time.monotonic()
 
     try:
         try:
@@ -127,7 +131,9 @@ async def send_all(sender: Sender, messages: Iterable[tuple[str, str, bytes, byt
                 size += len(message[3])
                 if len(flight) >= MOST_IN_FLIGHT or size >= MOST_BYTES_IN_FLIGHT:
                     await land(MOST_IN_FLIGHT * 3 // 4, MOST_BYTES_IN_FLIGHT * 3 // 4)
-        except ConfigError:  # a bad item does not take those before it along
+                elif time.monotonic() - landed > LONGEST_GATHER:
+                    await land(0, 0)
+        except Exception:  # a bad item does not take those before it along
             await land(0, 0)
             raise
         await land(0, 0)
