@@ -13,8 +13,9 @@ from tests.support import Client, Process
 from tests.support.commands import TWOPOOL
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import PATIENCE
+from twopool.runtime.tether import tethered
 from twopool.testing.node import Endpoint, throwaway_node
-from twopool.testing.processes import reserved_port, tethered
+from twopool.testing.processes import reserved_port
 
 settings.register_profile(
     "seeded",

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import textwrap
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 from tests.faults.ledger import Sent
@@ -34,6 +36,13 @@ def level(number):
 
 def open_gate(name):
     Path(name).touch()
+
+
+def passes(port, probe):
+    """Whether a worker's HTTP probe answers 200."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as http:
+        http.request("GET", probe)
+        return http.getresponse().status == 200
 
 
 class Rig:
@@ -120,5 +129,8 @@ class Rig:
     def _close_gap(self, gap, timeout):
         deadline = time.monotonic() + timeout
         while lost := gap():
-            assert time.monotonic() < deadline, f"{len(lost)} unaccounted for: {lost[:20]}"
+            assert time.monotonic() < deadline, (
+                f"{len(lost)} unaccounted for: {lost[:20]}; the first ran as"
+                f" {self.ledger.runs(lost[0])}"
+            )
             time.sleep(0.05)

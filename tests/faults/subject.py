@@ -45,7 +45,6 @@ MISDEEDS = {
     "crash": lambda message: os._exit(70),
     "exit": lambda message: sys.exit(3),
     "hang": lambda message: threading.Event().wait(),
-    "block": lambda message: time.sleep(message.data["seconds"]),
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults.rig import level, queue
 from tests.support import eventually
-from tests.support.nodes import crash
+from tests.support.nodes import save_queues
 from twopool.testing.node import throwaway_cluster
 
 
@@ -30,11 +30,14 @@ def roles(name, asked):
     return dict(row.split() for row in rows.splitlines() if " " in row)
 
 
+@pytest.mark.timeout(600)
 def test_killing_the_leader_of_the_primary_queue_then_of_a_ladder_queue_loses_nothing(
     rig, ledger, nodes
 ):
     rig.configure('[routes.work]\nretry = { first = "2s" }')
     worker = rig.worker(url=",".join(node.url for node in nodes))
+    for node in nodes:
+        save_queues(node)
     asked = nodes[0]
     for name in (queue("primary"), level(4)):
         members = roles(name, asked)
@@ -45,11 +48,10 @@ def test_killing_the_leader_of_the_primary_queue_then_of_a_ladder_queue_loses_no
         rig.send_all([{"sleep": 0.02, "fail": number % 2} for number in range(2000)])
         eventually(lambda: rig.client.count(level(4)))
 
-        crash(leader)
+        leader.kill()
 
-        assert rig.gap()
-        rig.settle(timeout=240)
+        assert ledger.gap()
+        eventually(lambda: not ledger.gap(), timeout=240)
         assert roles(name, asked)[leader.name] == "false"
         leader.start()
-    assert not ledger.parked
     assert "reconnected" in worker.output

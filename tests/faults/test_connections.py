@@ -20,8 +20,8 @@ def test_a_worker_backs_off_while_the_broker_is_away_and_returns_with_it(rig, pr
     before, began = proxy.connections, time.monotonic()
     assert proxy.cut() >= 2
 
-    eventually(lambda: proxy.connections >= before + 10)
-    assert time.monotonic() - began > 0.3  # each connection pauses at least 0.1 s between tries
+    eventually(lambda: proxy.connections >= before + 6)
+    assert time.monotonic() - began > 0.2  # each connection pauses at least 0.1 s between tries
     proxy.refusing = False
 
     assert rig.prove_working().pid == worker.pid

@@ -1,23 +1,11 @@
 """Queues that vanish under running workers."""
 
 import time
-from http.client import HTTPConnection
 
 from pamqp.commands import Basic
 
-from tests.faults.rig import NAMESPACE, level, queue
+from tests.faults.rig import NAMESPACE, level, passes, queue
 from tests.support import eventually
-
-
-def is_ready(port):
-    http = HTTPConnection("127.0.0.1", port, timeout=30)
-    try:
-        http.request("GET", "/ready")
-        return http.getresponse().status == 200
-    except ConnectionRefusedError:
-        return False
-    finally:
-        http.close()
 
 
 def test_a_worker_declares_a_deleted_queue_again_and_reads_it(rig):
@@ -36,15 +24,15 @@ def test_a_worker_declares_a_deleted_queue_again_and_reads_it(rig):
 def test_a_worker_that_may_not_declare_is_unready_until_its_queue_is_back(rig, free_port):
     rig.configure()
     worker = rig.worker("--no-declare", "--http", f"127.0.0.1:{free_port}")
-    eventually(lambda: is_ready(free_port))
+    eventually(lambda: passes(free_port, "/readyz"))
 
     rig.client.delete_queue(queue("primary"))
 
     worker.wait_for("NOT_FOUND")  # it has tried to read the queue again
-    assert not is_ready(free_port)
+    assert not passes(free_port, "/readyz")
     assert not rig.client.exists(queue("primary"))
     rig.declare()
-    eventually(lambda: is_ready(free_port))
+    eventually(lambda: passes(free_port, "/readyz"))
     assert rig.prove_working().pid == worker.pid
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.faults.rig import passes
 from tests.support import eventually
+from twopool.runtime.slots import SPARE
 
 
 def test_exits_and_cancellations_are_failures_like_any_other(rig, ledger):
@@ -55,23 +57,38 @@ def test_hung_threads_cost_the_other_pool_and_other_routes_nothing(rig, ledger, 
     assert rig.prove_working("work").pid == worker.pid
 
 
-def test_a_pool_full_of_hung_threads_does_not_go_quietly_deaf(rig, ledger):
-    rig.configure(HUNG + 'timeout = "200ms"')
-    worker = rig.worker()
-    ids = rig.send_all([{"do": "hang"}] * 2, "plain")
-
+def test_a_pool_full_of_hung_threads_works_on_and_at_its_limit_says_so(rig, ledger, free_port):
+    slots = 50
+    rig.configure(f"""
+        [routes.work]
+        [routes.plain]
+        timeout = "500ms"
+        primary = {{ concurrency = {slots} }}
+        retry = {{ attempts = 1 }}
+    """)
+    worker = rig.worker("--http", f"127.0.0.1:{free_port}")
+    rig.send_all([{"do": "hang"}] * slots, "plain")
     rig.settle()
+    assert len(ledger.parked) == slots
+    assert rig.prove_working("plain").pid == worker.pid
 
-    assert sorted(ledger.parked) == ids
-    worker.wait_for("hung")
+    rig.send_all([{"do": "hang"}] * SPARE, "plain")
+
+    worker.wait_for("the primary pool of route plain is stuck")
+    eventually(lambda: not passes(free_port, "/healthz"))
+    assert rig.prove_working("plain.secondary").pid == worker.pid
+    assert rig.prove_working("work").pid == worker.pid
+    other = rig.start()
+    assert rig.prove_working("plain").pid == other.pid
 
 
-def test_a_handler_that_blocks_the_event_loop_is_named_in_the_log(rig):
-    rig.configure()
+def test_a_handler_that_blocks_the_event_loop_is_named_and_interrupted(rig, ledger):
+    rig.configure('[routes.work]\ntimeout = "2s"\nretry = { attempts = 1 }')
     worker = rig.worker()
 
-    rig.send(do="block", seconds=3)
+    id = rig.send(do="hang")
 
+    worker.wait_for("handler tests.faults.subject.handle of route work has blocked the event loop")
     rig.settle()
-    worker.wait_for("block")
-    assert any("block" in line and "handle" in line for line in worker.output.splitlines())
+    assert list(ledger.parked) == [id]
+    assert rig.prove_working().pid == worker.pid

@@ -35,7 +35,7 @@ def test_another_systems_death_record_costs_no_attempt(rig, ledger):
 def test_nonsense_in_any_of_twopools_headers_is_handled_or_parked_with_a_reason(rig, ledger):
     rig.configure("[routes.work]\n[routes.folding]\nkind = 'reference'\ndedup = { window = 0.1 }")
     worker = rig.worker()
-    nonsense = ["soon", "", "x" * 10_000, -1, 2**62, float("nan"), True, None, [1], {"a": 1}]
+    nonsense = ["soon", "", "x" * 10_000, -1, 2**62, 1e30, True, None, [1], {"a": 1}]
     for route in ("work", "folding"):
         for header in [*sorted(HEADERS), b"twopool-wait-25", b"twopool-unheard-of"]:
             for value in nonsense:

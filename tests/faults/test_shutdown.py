@@ -19,13 +19,14 @@ def test_a_running_handler_finishes_and_is_acknowledged(rig, ledger, buffer, run
     eventually(lambda: ledger.started(ids[:running]))
 
     worker.signal(signal.SIGTERM)
-    eventually(lambda: not rig.client.consumers(queue("primary")))
+    worker.wait_for("stopping")
+    eventually(lambda: rig.client.count(queue("primary")) == len(ids) - running)
     open_gate("go")
 
     assert worker.wait() == 0
     rig.audit()
     assert ledger.handled(ids[:running])
-    assert set(ledger.waiting) == {id for id in ids if not ledger.successes(id)}
+    assert sorted(ledger.waiting) == ids[running:]
     assert not any(raw.header("twopool-attempts") for raw in ledger.waiting.values())
 
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from tests.support.waiting import eventually
 
 
-def crash(node):
-    """Kill the node.
-
-    RabbitMQ saves its register of quorum queues about half a second after a declare, and forgets a
-    queue if it dies sooner. A test's queues are that young, so the register is saved first.
-    """
+def save_queues(node):
+    """A node forgets a quorum queue if it is killed within about half a second of the declare."""
     node.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
+
+
+def crash(node):
+    save_queues(node)
     node.kill()
 
 

@@ -5,7 +5,8 @@ import subprocess
 from contextlib import ExitStack
 
 from tests.support.waiting import eventually
-from twopool.testing.processes import LOOPBACK, is_listening, tethered
+from twopool.runtime.tether import tethered
+from twopool.testing.processes import LOOPBACK, is_listening
 
 
 class RedisServer:

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from twopool.errors import TwopoolError
-from twopool.testing.processes import LOOPBACK, reserved_port, tethered
+from twopool.runtime.tether import tethered
+from twopool.testing.processes import LOOPBACK, reserved_port
 
 # These come before PATH, where Debian and Fedora keep a wrapper that switches user.
 FOLDERS = (

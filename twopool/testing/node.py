@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
 from twopool.errors import ConfigError, TwopoolError
+from twopool.extras import needs_extra
 from twopool.testing import installed
 from twopool.testing.processes import LOOPBACK, is_listening, reserved_port, scratch_folder
 
@@ -194,13 +195,8 @@ def _choose_host(stack: ExitStack) -> Host:
         if not shutil.which(choice):
             raise ConfigError(f"{SETTING}={choice!r} is not a program")
         return installed.Installed(Path(choice).absolute(), stack)
-    try:
+    with needs_extra("docker", f"without rabbitmq-server, running {choice} in Docker"):
         from twopool.testing.container import Containers
-    except ModuleNotFoundError as error:
-        raise TwopoolError(
-            f"running {choice} needs Docker and `pip install testcontainers`;"
-            " or else install rabbitmq-server"
-        ) from error
     return Containers(choice, stack)
 
 
@@ -217,13 +213,10 @@ def throwaway_cluster(
         folder = stack.enter_context(scratch_folder())
         host = _choose_host(stack)
         nodes = [Node(host, folder / f"node{number}", stack) for number in range(size)]
-        peers = {
-            f"cluster_formation.classic_config.nodes.{number}": node.name
-            for number, node in enumerate(nodes)
-            if size > 1
-        }
+        peers: dict[str, object] = {}  # only those that are up, or a node would wait for the rest
         cookie = secrets.token_hex(16)
-        for node in nodes:
+        for number, node in enumerate(nodes):
+            peers[f"cluster_formation.classic_config.nodes.{number}"] = node.name
             node.configure({**peers, **(config or {})}, tls, cookie)
             node.start()
         yield nodes

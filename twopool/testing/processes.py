@@ -1,56 +1,23 @@
-"""Processes, folders and ports that do not outlast this process, even if it is killed."""
+"""Folders that do not outlast this process, even if it is killed, and ports for its servers."""
 
-import os
 import secrets
 import shutil
-import signal
 import socket
-import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+from twopool.runtime.tether import if_orphaned
+from twopool.runtime.tether import tethered as tethered
 
 LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def _if_orphaned(script: str, argument: object) -> Iterator[None]:
-    """Run a shell script if this process dies inside the block, which closes the shell's input."""
-    with subprocess.Popen(
-        ["/bin/sh", "-c", f"read line || {{ {script}; }}", str(argument)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as watcher:
-        try:
-            yield
-        finally:
-            watcher.kill()
-
-
-@contextmanager
-def tethered(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a process, and kill it with all its children at the end. `options` are `Popen`'s."""
-    options = {"stdin": subprocess.DEVNULL, **options}
-    with (
-        subprocess.Popen(command, start_new_session=True, **options) as process,
-        _if_orphaned('kill -s KILL -- "-$0"', process.pid),
-    ):
-        try:
-            yield process
-        finally:
-            # For a group that has already exited, macOS raises the second of these.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-@contextmanager
 def scratch_folder() -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix="twopool-")).resolve()
-    with _if_orphaned('sleep 1; rm -rf "$0"', folder):
+    with if_orphaned('sleep 1; rm -rf "$0"', folder):
         try:
             yield folder
         finally:
