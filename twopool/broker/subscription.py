@@ -30,6 +30,7 @@ class RabbitSubscription:
         self._acks = Acks(channel.number)
         self._done: list[int] = []
         self._acks_since_cancel = 0
+        self._switching = False
         self._consumer: str | None = None
         self._consumers = (f"twopool-{count}" for count in itertools.count(1))
         link.lane.listeners[channel.number] = self
@@ -42,16 +43,21 @@ class RabbitSubscription:
     async def set_prefetch(self, count: int) -> None:
         # A consumer keeps the prefetch that it began with, so a new one takes over from the old.
         old, self._consumer = self._consumer, next(self._consumers) if count else None
-        async with self._link.requests():
-            if self._consumer is not None:
-                await self._channel.basic_qos(prefetch_count=count)
-                await self._channel.basic_consume(
-                    self._queue, _never_called, consumer_tag=self._consumer
-                )
-            if old is not None:
-                self._flush()
-                self._acks_since_cancel = 0
-                await self._channel.basic_cancel(old)
+        # An ack would send more to the old one, and its cancel returns what is on the way.
+        self._switching = True
+        try:
+            async with self._link.requests():
+                if self._consumer is not None:
+                    await self._channel.basic_qos(prefetch_count=count)
+                    await self._channel.basic_consume(
+                        self._queue, _never_called, consumer_tag=self._consumer
+                    )
+                if old is not None:
+                    await self._channel.basic_cancel(old)
+                    self._acks_since_cancel = 0
+        finally:
+            self._switching = False
+            self._flush()
 
     def ack(self, tag: int) -> None:
         if not self._done:
@@ -82,6 +88,8 @@ class RabbitSubscription:
             self._end(signal.text)
 
     def _flush(self) -> None:
+        if self._switching:
+            return
         acks = self._acks.ack(self._done)
         self._acks_since_cancel += len(acks)
         self._write(b"".join(acks))
