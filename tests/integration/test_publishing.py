@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from pamqp.commands import Exchange
 
-from tests.support import fields
+from tests.support import eventually, fields
 from twopool import ConfigError, OutcomeUnknown, Publisher, Unavailable, Unroutable
 
 
@@ -136,7 +136,8 @@ def test_a_publisher_serves_one_event_loop_after_another_and_leaks_no_socket(pub
     files = len(os.listdir("/dev/fd"))
     for number in range(5):
         asyncio.run(publisher.publish("emails", number))
-    assert (client.count("inbox"), len(os.listdir("/dev/fd"))) == (6, files)
+    assert client.count("inbox") == 6
+    assert len(os.listdir("/dev/fd")) <= files
 
 
 async def test_items_from_a_slow_iterator_go_out_as_they_come(publisher, client):
@@ -155,3 +156,12 @@ async def test_time_in_which_the_caller_blocks_the_loop_does_not_count(publisher
     time.sleep(3.2)
     await sending
     assert client.count("inbox") == 1
+
+
+def test_publishers_that_are_made_and_dropped_leak_no_socket(publisher, client):
+    publisher.publish_sync("emails", 0)
+    files = len(os.listdir("/dev/fd"))
+    for number in range(5):
+        Publisher("shop", timeout=30).publish_sync("emails", number)
+    eventually(lambda: len(os.listdir("/dev/fd")) <= files)
+    assert client.count("inbox") == 6

@@ -17,7 +17,7 @@ from twopool.message import decode_json
 from twopool.notes import Place
 from twopool.operate import export_line
 from twopool.publisher import Options, background
-from twopool.publisher.client import send_all
+from twopool.publisher.bulk import send_all
 from twopool.publisher.draft import Draft
 from twopool.topology.names import Names
 

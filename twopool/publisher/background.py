@@ -9,9 +9,9 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import TypeVar
 
-T = TypeVar("T")
+from twopool.publisher.senders import close_all
 
-KEEPER = "twopool sender"  # the name of a task that closes a connection when cancelled
+T = TypeVar("T")
 
 _lock = threading.Lock()
 # A forked child keeps its parent's loop here, unused: to close it would disturb the parent.
@@ -26,18 +26,11 @@ def run(work: Coroutine[None, None, T]) -> T:
     return asyncio.run_coroutine_threadsafe(work, _loops[os.getpid()]).result()
 
 
-async def _wind_down() -> None:
-    keepers = [task for task in asyncio.all_tasks() if task.get_name() == KEEPER]
-    for keeper in keepers:
-        keeper.cancel()
-    await asyncio.gather(*keepers, return_exceptions=True)
-
-
 @atexit.register
 def _close() -> None:
     if loop := _loops.get(os.getpid()):
         with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(_wind_down(), loop).result(timeout=2)
+            asyncio.run_coroutine_threadsafe(close_all(), loop).result(timeout=2)
 
 
 def _after_fork() -> None:

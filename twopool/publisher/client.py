@@ -1,8 +1,6 @@
 """`Publisher`: every way to publish, for async and for blocking callers."""
 
-import asyncio
-import time
-from collections import deque
+import weakref
 from collections.abc import Iterable
 from typing import Self, Unpack
 
@@ -10,16 +8,14 @@ from twopool.broker.port import Broker, Sender
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings, load_settings
-from twopool.errors import ConfigError, TwopoolError, seconds
+from twopool.errors import ConfigError, seconds
 from twopool.notes import Place
 from twopool.observe import tracing
 from twopool.publisher import background
+from twopool.publisher.bulk import send_all
 from twopool.publisher.draft import Draft, Options
+from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
-
-MOST_IN_FLIGHT = 1000
-MOST_BYTES_IN_FLIGHT = 8 << 20
-LONGEST_GATHER = 0.1  # nothing is written while a slow iterator has the loop
 
 
 class Publisher:
@@ -30,7 +26,8 @@ class Publisher:
     def __init__(self, namespace: str, url: str | None = None, *, timeout: float = 5) -> None:
         self._aim(namespace, url)
         self._timeout = seconds("timeout", timeout)
-        self._senders: dict[asyncio.AbstractEventLoop, tuple[Sender, asyncio.Task[None]]] = {}
+        self._senders = Senders()
+        weakref.finalize(self, self._senders.abandon).atexit = False
 
     def _aim(self, namespace: str, url: str | None) -> None:
         self.settings: Settings = load_settings(url=url)
@@ -88,60 +85,7 @@ class Publisher:
 
     async def close(self) -> None:
         """Wait for what is in flight on this event loop, and close its connection."""
-        if entry := self._senders.pop(asyncio.get_running_loop(), None):
-            sender, keeper = entry
-            await sender.close()
-            keeper.cancel()
+        await self._senders.close()
 
     def _sender(self) -> Sender:
-        loop = asyncio.get_running_loop()
-        if loop not in self._senders:
-            keeper = loop.create_task(self._close_with_the_loop(), name=background.KEEPER)
-            self._senders[loop] = (self.broker.sender("publisher", self._timeout), keeper)
-        return self._senders[loop][0]
-
-    async def _close_with_the_loop(self) -> None:
-        """`asyncio.run` cancels the tasks that are left, so no connection outlives its loop."""
-        loop, keeper = asyncio.get_running_loop(), asyncio.current_task()
-        try:
-            await loop.create_future()
-        except asyncio.CancelledError:
-            if loop in self._senders and self._senders[loop][1] is keeper:
-                await self.close()
-
-
-async def send_all(sender: Sender, messages: Iterable[tuple[str, str, bytes, bytes]]) -> int:
-    """Keep a bounded number in flight, so that any amount takes the same memory."""
-    flight: deque[tuple[asyncio.Future[None], int]] = deque()
-    published = size = 0
-    landed = time.monotonic()
-
-    async def land(most: int, most_bytes: int) -> None:
-        nonlocal published, size, landed
-        while len(flight) > most or size > most_bytes:
-            await flight[0][0]
-            size -= flight.popleft()[1]
-            published += 1
-        landed = time.monotonic()
-
-    try:
-        try:
-            for message in messages:
-                flight.append((sender.send(*message), len(message[3])))
-                size += len(message[3])
-                if len(flight) >= MOST_IN_FLIGHT or size >= MOST_BYTES_IN_FLIGHT:
-                    await land(MOST_IN_FLIGHT * 3 // 4, MOST_BYTES_IN_FLIGHT * 3 // 4)
-                elif time.monotonic() - landed > LONGEST_GATHER:
-                    await land(0, 0)
-        except Exception:  # a bad item does not take those before it along
-            await land(0, 0)
-            raise
-        await land(0, 0)
-    except TwopoolError as error:
-        error.published = published
-        raise
-    finally:
-        for future, _ in flight:
-            if not future.cancel() and not future.cancelled():
-                future.exception()  # the first error speaks for the rest
-    return published
+        return self._senders.get(lambda: self.broker.sender("publisher", self._timeout))

@@ -1,0 +1,53 @@
+"""A publisher's connections: one for each event loop, outliving neither the loop nor its owner."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from twopool.broker.port import Sender
+
+# Each task closes one connection when it is cancelled, as `asyncio.run` does at its end.
+_keepers: set[asyncio.Task[None]] = set()
+
+
+class Senders:
+    def __init__(self) -> None:
+        self._open: dict[asyncio.AbstractEventLoop, tuple[Sender, asyncio.Task[None]]] = {}
+
+    def get(self, make: Callable[[], Sender]) -> Sender:
+        loop = asyncio.get_running_loop()
+        if loop not in self._open:
+            keeper = loop.create_task(self._keep())
+            _keepers.add(keeper)
+            keeper.add_done_callback(_keepers.discard)
+            self._open[loop] = (make(), keeper)
+        return self._open[loop][0]
+
+    async def close(self) -> None:
+        if entry := self._open.pop(asyncio.get_running_loop(), None):
+            sender, keeper = entry
+            await sender.close()
+            keeper.cancel()
+
+    def abandon(self) -> None:
+        """Close them all, from any thread."""
+        for loop, (_, keeper) in list(self._open.items()):
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(keeper.cancel)
+
+    async def _keep(self) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(asyncio.CancelledError):
+            await loop.create_future()
+        if loop in self._open and self._open[loop][1] is asyncio.current_task():
+            await self._open.pop(loop)[0].close()
+
+
+async def close_all() -> None:
+    """Those of every publisher, on this event loop."""
+    loop = asyncio.get_running_loop()
+    keepers = [keeper for keeper in list(_keepers) if keeper.get_loop() is loop]
+    for keeper in keepers:
+        if not keeper.cancelling():
+            keeper.cancel()
+    await asyncio.gather(*keepers, return_exceptions=True)
