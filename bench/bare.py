@@ -53,6 +53,7 @@ class BareClient:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._reader = self._socket.makefile("rb")
         self._published = self._confirmed = 0
+        self._confirmed_early: set[int] = set()
         self._call(ProtocolHeader(), channel=0)
         login = f"\0{address.username}\0{address.password}"
         self._call(Connection.StartOk(response=login), channel=0)
@@ -98,7 +99,12 @@ class BareClient:
             reply = self._reply()
             if not isinstance(reply, Basic.Ack):
                 raise ConnectionError(f"the broker answered a publish with {reply.name}")
-            self._confirmed = max(self._confirmed, reply.delivery_tag)
+            if reply.multiple:
+                self._confirmed = max(self._confirmed, reply.delivery_tag)
+            else:
+                self._confirmed_early.add(reply.delivery_tag)
+            while self._confirmed + 1 in self._confirmed_early:
+                self._confirmed += 1
 
     def drain(self, queue: str, prefetch: int) -> Iterator[int]:
         """Acknowledges messages of one frame without looking at them, and yields the total."""

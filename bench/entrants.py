@@ -14,7 +14,6 @@ class Entrant:
     role: Literal["ours", "peer", "limit"] = "peer"
     job: dict[str, Any] = field(default_factory=dict)
     pools: tuple[str, ...] = ("primary",)  # a worker process for each
-    last_ack: float = 0.25  # seconds that it may take to acknowledge its last message
     scraped: bool = False
     redis: bool = False
 
@@ -30,11 +29,11 @@ class Entrant:
         return " ".join((ast.get_docstring(ast.parse(source)) or "").split())
 
 
-TWOPOOL = Entrant("twopool", "twopool", 60_000, "ours")
+TWOPOOL = Entrant("twopool", "twopool", 50_000, "ours")
 AIO_PIKA = Entrant("aio-pika", "aio_pika", 9000)
 DRAMATIQ = Entrant("dramatiq", "dramatiq", 8000)
 FASTSTREAM = Entrant("faststream", "faststream", 5000)
-CELERY = Entrant("celery", "celery", 4000, last_ack=2.2)
+CELERY = Entrant("celery", "celery", 4000)
 TASKIQ = Entrant("taskiq", "taskiq", 4000)
 BARE = Entrant("bare-socket", "bare_socket", 70_000, "limit")
 

@@ -19,7 +19,7 @@ JOB_VARIABLE = "BENCH_JOB"
 class Job:
     url: str = ""
     folder: str = ""
-    handler: Literal["empty", "scripted", "typed", "sqlite"] = "empty"
+    handler: Literal["empty", "scripted", "typed", "folded", "sqlite"] = "empty"
     plain: bool = False  # `def`, where a contestant offers both that and `async def`
     batch: bool = False
     size: int = 220
@@ -61,7 +61,7 @@ class Job:
     def prefetch(self, pool: str = "primary") -> int:
         """A peer's best: deep for an instant handler, and a message in reserve for a slow one."""
         slots = self.slots_of(pool)
-        return 2 * slots if slots else min(1000, 64_000_000 // self.size)
+        return 2 * slots if slots else min(1000 // self.routes, 64_000_000 // self.size)
 
 
 @dataclass(frozen=True)

@@ -48,14 +48,26 @@ def _retry_every(delay: str) -> str:
     return f'retry = {{ attempts = 100000, first = "{delay}", factor = 1, jitter = 0 }}'
 
 
+def _folding(key: str) -> dict[str, object]:
+    toml = f'kind = "reference"\n{_BUFFER}\ndedup = {{ key = "{key}" }}'
+    return {"handler": "folded", "toml": toml}
+
+
 def _variation(name: str, title: str, job: Job, most: int = 10**6, link: Link = "direct") -> Scene:
-    return Scene(name, f"Drain: {title}", partial(drain, most=most), FASTEST, SLOWER, job, link)
+    measure = partial(drain, most=most, times=0.75)
+    return Scene(name, f"Drain: {title}", measure, FASTEST, SLOWER, job, link)
 
 
+_BUFFER = 'buffer = { size = 500, idle = "10ms" }'
 _REJECTING = AIO_PIKA.plus("reject", job={"reject": True})
-_FEWER_RETRIES = {"dramatiq": 3000, "faststream": 8000, "celery": 2000, "taskiq": 4500}
-_FOLDING = 'kind = "reference"\nbuffer = { size = 500, idle = "10ms" }'
-_BATCHES = {"batch": True, "toml": 'buffer = { size = 500, idle = "10ms" }'}
+_FEWER_RETRIES = {
+    "aio-pika": 14_000,
+    "dramatiq": 2500,
+    "faststream": 7000,
+    "celery": 1200,
+    "taskiq": 4000,
+}
+_BATCHES = {"batch": True, "toml": _BUFFER}
 _OTHERS = (*PEERS, CELERY_TWO)
 
 HEADLINES = [
@@ -162,9 +174,9 @@ HANDLERS = [
         (
             TWOPOOL,
             TWOPOOL.plus("batch", job=_BATCHES),
-            TWOPOOL.plus("fold", job={"toml": _FOLDING + '\ndedup = { key = "json:sku" }'}),
-            TWOPOOL.plus("fold-distinct", job={"toml": _FOLDING}),
-            TWOPOOL.plus("redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=18_000),
+            TWOPOOL.plus("fold", job=_folding("json:sku")),
+            TWOPOOL.plus("fold-distinct", job=_folding("body")),
+            TWOPOOL.plus("redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=10_000),
             AIO_PIKA,
         ),
     ),
@@ -186,7 +198,7 @@ HANDLERS = [
 ]
 
 FOOTPRINT = [
-    Scene("footprint", "An idle worker", footprint.idle_worker, (TWOPOOL,), PEERS),
+    Scene("footprint", "An idle worker", footprint.idle_worker, (TWOPOOL,), (AIO_PIKA, DRAMATIQ)),
     Scene("help", "`--help`", footprint.help_text, (TWOPOOL,), (DRAMATIQ, CELERY, TASKIQ)),
 ]
 

@@ -29,7 +29,7 @@ def _finish(trial: Trial, first: Reading, count: int, cut_off: float) -> Figures
     return figures
 
 
-def drain(trial: Trial, most: int = 10**6, times: int = 1) -> Figures:
+def drain(trial: Trial, most: int = 10**6, times: float = 1) -> Figures:
     """The clock starts once a tenth is handled, which leaves out start-up."""
     count = int(min(trial.entrant.pace * SECONDS, most) * times * trial.scale)
     trial.fill(trial.capture(Letter()), count)
@@ -44,7 +44,7 @@ def retry(trial: Trial, counts: dict[str, int]) -> Figures:
     trial.fill(trial.capture(Letter("fail-once")), count)
     trial.start_worker()
     trial.expect("the first failure", lambda: trial.probe.cells[FAILED])
-    return _finish(trial, trial.read(), count, cut_off=5 + count / 2000)
+    return _finish(trial, trial.read(), count, cut_off=8 + count / 2000)
 
 
 def _read_after(trial: Trial, seconds: float) -> Reading:

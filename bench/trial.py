@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 PATIENCE = 60
 POLL_SECONDS = 0.005
 SCRAPE_SECONDS = 0.25
+LAST_ACK_SECONDS = 3
 FRESH_PER_SECOND = 100
 DISTINCT_KEYS = 100
 
@@ -153,12 +154,20 @@ class Trial:
 
     def verify_empty(self) -> None:
         """Handled is not enough: every message must have been acknowledged too."""
-        time.sleep(self.entrant.last_ack)
+        self.within(LAST_ACK_SECONDS, self._has_gone_quiet)
         self.stop()
         for queue in self._queues():
-            self.expect("its consumers to go", lambda: not self.client.inspect(queue)[1])  # noqa: B023
-            if left := self.client.inspect(queue)[0]:
+            if left := self._count_once_released(queue):
                 raise self.failure(f"it left {left} messages in {queue}")
+
+    def _has_gone_quiet(self) -> bool:
+        before = self.read()
+        time.sleep(0.2)
+        return self.read().cpu - before.cpu < 0.015
+
+    def _count_once_released(self, queue: str) -> int:
+        self.expect("its consumers to go", lambda: not self.client.inspect(queue)[1])
+        return self.client.inspect(queue)[0]
 
     @property
     def done(self) -> int:

@@ -1,26 +1,25 @@
-"""`celery worker` on quorum queues: late acks, confirms, no results, gossip, mingle, events or
-logging. The solo pool for instant handlers, prefork for slow ones, and gevent for 1,000 slots.
-`+two-queues` calls `retry(queue=...)`, and a second worker serves that queue."""
+"""`celery worker`: late acks, confirms, no results, gossip, mingle, events or logging. For instant
+handlers, the solo pool on quorum queues. For those that take time or fail, gevent on classic
+queues, as its delays are far slower on quorum ones. A timer wakes its loop every 10 ms, to send
+waiting acks. `+two-queues` calls `retry(queue=...)`, and a second worker serves that queue."""
 
 import os
 import ssl
 import sys
 from typing import Any
 
-from celery import Celery
+from celery import Celery, signals
 from kombu import Exchange, Queue
-from kombu.transport import native_delayed_delivery as ladder
 
 from bench.job import Letter, Payload, payload
 from bench.work import DownstreamError, handle, job, keep_publishing
 
 SECOND = "second"
-MOST_PROCESSES = 32
 
 app = Celery(broker=job.url)
-exchange = Exchange("tasks", type="topic")  # what its delays in the broker need
+arguments = {"x-queue-type": "classic" if job.handler == "scripted" else "quorum"}
 queues = [
-    Queue(name, exchange, routing_key=name, queue_arguments={"x-queue-type": "quorum"})
+    Queue(name, Exchange("tasks"), routing_key=name, queue_arguments=arguments)
     for name in [*job.route_names, SECOND]
 ]
 app.conf.update(
@@ -43,12 +42,19 @@ def run(task: Any, data: Payload) -> None:
         handle(data)
     except DownstreamError as error:
         elsewhere = {"queue": SECOND, "routing_key": SECOND} if job.two_queues else {}
-        raise task.retry(exc=error, countdown=max(1, job.delay), **elsewhere) from None
+        raise task.retry(exc=error, countdown=job.delay, **elsewhere) from None
+
+
+@signals.worker_ready.connect  # type: ignore[untyped-decorator]
+def keep_awake(sender: Any, **_: object) -> None:
+    """Its loop can fall asleep for seconds on acknowledgements that it has not sent."""
+    sender.timer.call_repeatedly(0.01, lambda: None)
 
 
 def work(pool: str) -> None:
-    slots = job.slots_of(pool) or 1
-    kind = "solo" if slots == 1 else "prefork" if slots <= MOST_PROCESSES else "gevent"
+    kind, slots = (
+        ("gevent", job.slots_of(pool) or 100) if job.handler == "scripted" else ("solo", 1)
+    )
     options = [
         f"--pool={kind}",
         f"--concurrency={slots}",
@@ -65,17 +71,14 @@ def work(pool: str) -> None:
 
 
 def sample(letter: Letter) -> None:
-    scheduled = letter.lane == "scheduled"
     with app.connection_for_write() as connection:
         for queue in queues:
             queue(connection.default_channel).declare()
-        if scheduled:
-            ladder.declare_native_delayed_delivery_exchanges_and_queues(connection, "quorum")
     for route in job.route_names:
         run.apply_async(
             [payload(job.size, letter.do)],
             queue=SECOND if job.two_queues and letter.lane != "fresh" else route,
-            countdown=job.delay if scheduled else None,
+            countdown=job.delay if letter.lane == "scheduled" else None,
             headers=job.extra_headers,
         )
 

@@ -40,8 +40,12 @@ def plain(message: Message) -> None:
     handle(message.data)
 
 
+async def folded(message: Message) -> None:
+    cells[DONE] += message.copies if message.data else 0
+
+
 async def batched(batch: list[Message]) -> None:
-    cells[DONE] += sum(message.copies for message in batch if message.data)
+    cells[DONE] += len([message.data for message in batch])
 
 
 class Orders:
@@ -69,7 +73,7 @@ def chosen_handler() -> Any:
         return Orders().save_many if job.batch else Orders().save
     if job.batch:
         return batched
-    return typed if job.handler == "typed" else plain if job.plain else untyped
+    return {"typed": typed, "folded": folded}.get(job.handler, plain if job.plain else untyped)
 
 
 def command(*arguments: str) -> None:

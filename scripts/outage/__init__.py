@@ -1,0 +1,1 @@
+"""The demo: a provider's outage, on a private broker. Run `scripts/demo`."""

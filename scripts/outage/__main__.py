@@ -1,0 +1,132 @@
+"""Sets the stage: a broker, a provider and a real `twopool run`, all gone again at the end."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import aio_pika
+import click
+from aio_pika.abc import AbstractChannel
+from rich.console import Console
+from rich.live import Live
+
+from scripts.outage.ledger import Ledger
+from scripts.outage.provider import Provider, running_provider
+from scripts.outage.screen import Dashboard, Transcript, summary
+from scripts.outage.story import ROUTE, Story
+from twopool import Publisher
+from twopool.errors import TwopoolError
+from twopool.notes import Place
+from twopool.testing.node import Node, throwaway_node
+from twopool.testing.processes import scratch_folder, tethered
+from twopool.topology.names import Names
+
+TOPOLOGY = Path(__file__).parents[2] / "topology" / "notifications"
+TWOPOOL = Path(sys.executable).with_name("twopool")
+NAMES = Names("notifications")
+LEVELS_IN_USE = 7  # of the delay ladder: no delay here reaches 16 s
+FRAME_SECONDS = 0.25
+
+console = Console(highlight=False)
+
+
+class Worker:
+    """The worked topology's worker. Only its longest retry delay is cut, to suit a short show."""
+
+    def __init__(self, node: Node, provider: Provider, stack: ExitStack) -> None:
+        folder = stack.enter_context(scratch_folder())  # which has no `.env`
+        env = {name: text for name, text in os.environ.items() if not name.startswith("TWOPOOL_")}
+        env |= {
+            "TWOPOOL_URL": node.url,
+            "TWOPOOL_MANAGEMENT_URL": node.management_url,
+            "TWOPOOL_CONFIG": str(TOPOLOGY / "twopool.toml"),
+            "TWOPOOL_ROUTES__SEND__RETRY__LONGEST": "2s",
+            "PROVIDER_URL": provider.url,
+            "PYTHONPATH": str(TOPOLOGY),
+        }
+        console.print("\n$ twopool declare", style="bold")
+        if subprocess.run([TWOPOOL, "declare"], env=env, cwd=folder).returncode:
+            raise TwopoolError("the topology could not be declared")
+        console.print("\n$ twopool run handlers:app", style="bold")
+        self._log = folder / "worker.log"
+        with self._log.open("wb") as log:
+            command = [TWOPOOL, "run", "handlers:app"]
+            process = tethered(command, env=env, cwd=folder, stdout=log, stderr=log)
+            self._process = stack.enter_context(process)
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            raise TwopoolError(f"the worker stopped:\n{self._log.read_text()[-2000:]}")
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+
+async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
+    async def depth(name: str) -> int:
+        return (await channel.get_queue(name)).declaration_result.message_count or 0
+
+    for place in Place:
+        ledger.depths[place] = await depth(NAMES.queue(ROUTE, place))
+    levels = [await depth(NAMES.level(level)) for level in range(LEVELS_IN_USE)]
+    ledger.depths["ladder"] = sum(levels)
+
+
+async def await_worker(channel: AbstractChannel, worker: Worker) -> None:
+    primary = NAMES.queue(ROUTE, Place.PRIMARY)
+    while not (await channel.get_queue(primary)).declaration_result.consumer_count:
+        worker.check()
+        await asyncio.sleep(0.05)
+
+
+async def perform(
+    url: str, provider: Provider, worker: Worker, screen: Dashboard | Transcript, outage: float
+) -> Ledger:
+    ledger = Ledger()
+    async with (
+        await aio_pika.connect(url) as connection,
+        Publisher(NAMES.namespace, url=url) as out,
+    ):
+        channel = await connection.channel()
+        await await_worker(channel, worker)
+        story, began = Story(out, provider, ledger), time.monotonic()
+        playing = asyncio.create_task(story.play(outage))
+        while not playing.done():
+            await asyncio.wait([playing], timeout=FRAME_SECONDS)
+            worker.check()
+            await count_queues(channel, ledger)
+            ledger.catch_up(provider.calls)
+            screen.show(time.monotonic() - began, story, ledger)
+        await playing
+        await asyncio.to_thread(worker.stop)  # whatever it still held is now back in the queues
+        await count_queues(channel, ledger)
+        ledger.catch_up(provider.calls)
+    return ledger
+
+
+@click.command()
+@click.option("--outage", type=click.FloatRange(1, 30), default=14, help="Seconds; 14 if unset.")
+def main(outage: float) -> None:
+    """Break a worker's e-mail provider, and watch login codes pass the backlog of receipts."""
+    with ExitStack() as stack:
+        console.print("Starting a private RabbitMQ...")
+        node = stack.enter_context(throwaway_node())
+        provider = stack.enter_context(running_provider())
+        worker = Worker(node, provider, stack)
+        screen: Dashboard | Transcript = Transcript(console)
+        if console.is_interactive:
+            screen = Dashboard(stack.enter_context(Live(console=console, auto_refresh=False)))
+        ledger = asyncio.run(perform(node.url, provider, worker, screen, outage))
+    console.print(summary(ledger))
+    sys.exit(not ledger.balanced)
+
+
+try:
+    main(prog_name="scripts/demo")
+except TwopoolError as error:
+    sys.exit(f"Error: {error}")
