@@ -186,6 +186,14 @@ def test_a_management_login_that_is_refused_is_reported_without_its_password(
         assert "hunter2" not in output
 
 
+def test_the_starter_project_runs(url, cli, spawn):
+    cli("init")
+    worker = spawn("run", "handlers:app")
+    worker.wait_for("ready")
+    cli("publish", "emails", '{"to": "ada@example.com"}')
+    worker.wait_for("sending to 'ada@example.com', attempt 1")
+
+
 async def test_a_worker_runs_on_a_changed_demote_after_and_warns(session):
     await ensure_shared(session, NAMES)
     assert await ensure_route(session, NAMES, "a", Route(primary={"demote_after": 5})) == []
@@ -209,8 +217,9 @@ async def test_a_worker_declares_nothing_while_its_route_is_marked(session, clie
     assert not client.exists(PRIMARY)
 
 
-def test_adoption_takes_over_the_bindings_and_the_backlog(shop, management_url, client):
-    client.declare_queue("legacy", bind=("amq.topic", "order.*"))
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_adoption_takes_over_the_bindings_and_the_backlog(shop, management_url, client, kind):
+    client.declare_queue("legacy", {"x-queue-type": kind}, bind=("amq.topic", "order.*"))
     client.publish_many("amq.topic", "order.paid", range(500), message_id="same")
     adopt = ("declare", "--adopt", "legacy", "--route", "emails")
 

@@ -11,8 +11,8 @@ from twopool.cli.output import print_json
 from twopool.cli.progress import Steps
 from twopool.config import load_config, load_settings
 from twopool.errors import TopologyError
+from twopool.operate.live import open_namespace
 from twopool.operate.reconcile import Adoption, Outcome, reconcile
-from twopool.operate.site import visit
 
 
 @click.command("declare")
@@ -51,10 +51,10 @@ def command(
     looking = dry_run or check
 
     async def run() -> Outcome:
-        async with visit(settings, config, Steps()) as site:
+        async with open_namespace(settings, config, Steps()) as live:
             if looking:
-                return Outcome(await site.survey())
-            return await reconcile(site, migrating=migrate, adoption=adoption)
+                return Outcome(await live.survey())
+            return await reconcile(live, migrating=migrate, adoption=adoption)
 
     outcome = asyncio.run(run())
     if as_json:

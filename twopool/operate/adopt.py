@@ -6,45 +6,45 @@ import json
 from twopool.broker import surgery
 from twopool.broker.port import Binding, Queue
 from twopool.errors import ConfigError
-from twopool.operate.site import Site
+from twopool.operate.live import LiveNamespace
 from twopool.topology import plan
 
 
-async def check_adoption(site: Site, queue: str, route: str) -> None:
+async def check_adoption(live: LiveNamespace, queue: str, route: str) -> None:
     """Refuse unless the route would get every message that the queue gets."""
-    own = [item.name for item in plan.everything(site.config) if isinstance(item, Queue)]
-    if queue in own or queue in map(site.names.holding, own):
+    own = [item.name for item in plan.everything(live.config) if isinstance(item, Queue)]
+    if queue in own or queue in map(live.names.holding, own):
         raise ConfigError(f"queue {queue} is twopool's own")
-    record = await asyncio.to_thread(site.management.queue, queue)
+    record = await asyncio.to_thread(live.management.queue, queue)
     if record is None:
         raise ConfigError(f"there is no queue {queue!r} to adopt")
     if record["type"] not in ("classic", "quorum"):
         raise ConfigError(f"queue {queue} is a {record['type']}; only a queue can be adopted")
-    _check_bindings(site, route, await site.bindings(queue))
-    await site.refuse_if_consumed(queue)
+    _check_bindings(live, route, await live.bindings(queue))
+    await live.refuse_if_consumed(queue)
 
 
-async def adopt(site: Site, queue: str, route: str) -> int:
+async def adopt(live: LiveNamespace, queue: str, route: str) -> int:
     """The route must be declared. The queue is left in place, unbound and drained."""
-    bindings = await site.bindings(queue)
-    _check_bindings(site, route, bindings)
+    bindings = await live.bindings(queue)
+    _check_bindings(live, route, bindings)
     for binding in bindings:
-        site.progress.step(f"unbinding {queue} from {binding.exchange}")
-        await surgery.unbind(site.session, binding)
-    destination = site.secondary(route)
+        live.progress.step(f"unbinding {queue} from {binding.exchange}")
+        await surgery.unbind(live.session, binding)
+    destination = live.secondary(route)
     # The second pass takes what was still on its way in during the first.
-    return sum([await site.move(queue, lambda _: destination) for _ in range(2)])
+    return sum([await live.move(queue, lambda _: destination) for _ in range(2)])
 
 
-def _check_bindings(site: Site, route: str, bindings: list[Binding]) -> None:
+def _check_bindings(live: LiveNamespace, route: str, bindings: list[Binding]) -> None:
     for binding in bindings:
         if binding.arguments:
             raise ConfigError(
                 f"queue {binding.queue} is bound to {binding.exchange} with arguments, "
                 "which a route's bind cannot express"
             )
-    listed = [(bind.exchange, bind.key) for bind in site.config.route(route).bind]
-    own = (site.names.exchange, route)
+    listed = [(bind.exchange, bind.key) for bind in live.config.route(route).bind]
+    own = (live.names.exchange, route)
     lacking = [pair for b in bindings if (pair := (b.exchange, b.key)) not in (own, *listed)]
     if lacking:
         tables = (f"{{ exchange = {_toml(e)}, key = {_toml(k)} }}" for e, k in listed + lacking)

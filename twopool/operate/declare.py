@@ -3,12 +3,12 @@
 from contextlib import suppress
 
 from twopool.errors import TopologyError
-from twopool.operate.site import Site
+from twopool.operate.live import LiveNamespace
 from twopool.topology.declare import MAKE_ROOM, MIGRATE, NotReady, ensure_route, ensure_shared
 from twopool.topology.drift import Drift
 
 
-async def declare(site: Site, drift: Drift) -> None:
+async def declare(live: LiveNamespace, drift: Drift) -> None:
     """On a conflict, nothing is changed."""
     refuse_foreign(drift)
     if drift.unfinished:
@@ -17,7 +17,7 @@ async def declare(site: Site, drift: Drift) -> None:
         )
     if drift.outdated:
         raise TopologyError(f"{drift.outdated[0]}; {MIGRATE}")
-    await ensure_all(site)
+    await ensure_all(live)
 
 
 def refuse_foreign(drift: Drift) -> None:
@@ -25,14 +25,14 @@ def refuse_foreign(drift: Drift) -> None:
         raise TopologyError(f"{drift.foreign[0]}; {MAKE_ROOM}")
 
 
-async def ensure_all(site: Site) -> None:
-    await ensure_shared(site.session, site.names)
-    for name, route in site.config.routes.items():
+async def ensure_all(live: LiveNamespace) -> None:
+    await ensure_shared(live.session, live.names)
+    for name, route in live.config.routes.items():
         with suppress(NotReady):  # the next survey tells, and the other routes need not wait
-            await ensure_route(site.session, site.names, name, route)
+            await ensure_route(live.session, live.names, name, route)
 
 
-async def return_strays(site: Site) -> int:
+async def return_strays(live: LiveNamespace) -> int:
     """A stray fell due while its route had no secondary queue. Its routing key names the route."""
-    homes = {route: site.secondary(route) for route in site.config.routes}
-    return await site.move(site.names.stray, lambda delivery: homes.get(delivery.routing_key))
+    homes = {route: live.secondary(route) for route in live.config.routes}
+    return await live.move(live.names.stray, lambda delivery: homes.get(delivery.routing_key))

@@ -5,7 +5,7 @@ import asyncio
 from twopool.broker import surgery
 from twopool.broker.management import NoManagement, Record
 from twopool.errors import BrokerError, Rejected, TopologyError
-from twopool.operate.site import Site
+from twopool.operate.live import LiveNamespace
 
 POLL_SECONDS = 0.25
 SAMPLE_SECONDS = 150  # the broker samples every 5 s, unless it is told to do so less often
@@ -16,35 +16,35 @@ class NotEmpty(TopologyError):
     """A queue was kept, because it holds a message or may get one."""
 
 
-async def take_lock(site: Site) -> None:
+async def take_lock(live: LiveNamespace) -> None:
     """Two commands at once could each delete a queue that the other is filling."""
     try:
-        await surgery.hold_lock(site.session, site.names.lock)
+        await surgery.hold_lock(live.session, live.names.lock)
     except Rejected as refusal:
         if refusal.code != 405:
             raise
-        raise BrokerError(f"another migration of {site.config.namespace} is running") from None
-    if not await asyncio.to_thread(site.management.queue, site.names.lock):
+        raise BrokerError(f"another migration of {live.config.namespace} is running") from None
+    if not await asyncio.to_thread(live.management.queue, live.names.lock):
         raise NoManagement("the management API shows another broker or vhost than the AMQP URL")
 
 
-async def delete_if_empty(site: Site, queue: str) -> None:
-    site.progress.step(f"waiting for the broker to show that {queue} is empty")
-    await _two_empty_samples(site, queue)
-    await take_lock(site)  # it is gone if the connection was replaced meanwhile
-    if await site.bindings(queue):
+async def delete_if_empty(live: LiveNamespace, queue: str) -> None:
+    live.progress.step(f"waiting for the broker to show that {queue} is empty")
+    await _two_empty_samples(live, queue)
+    await take_lock(live)  # it is gone if the connection was replaced meanwhile
+    if await live.bindings(queue):
         raise NotEmpty(f"queue {queue} was kept: something bound it again")
-    await _refuse_if_in_use(site, queue)
-    site.progress.step(f"deleting {queue}")
-    await surgery.delete_queue(site.session, queue)
+    await _refuse_if_in_use(live, queue)
+    live.progress.step(f"deleting {queue}")
+    await surgery.delete_queue(live.session, queue)
 
 
-async def _two_empty_samples(site: Site, queue: str) -> None:
+async def _two_empty_samples(live: LiveNamespace, queue: str) -> None:
     """AMQP's count leaves out messages that are unacknowledged or await dead-lettering."""
-    seen = {(await _record(site, queue)).get("reductions"), None}
+    seen = {(await _record(live, queue)).get("reductions"), None}
     empty = 0
     for _ in range(MOST_SAMPLES):
-        sample = await _fresh_sample(site, queue, seen)
+        sample = await _fresh_sample(live, queue, seen)
         empty = empty + 1 if sample["messages"] == 0 and not sample.get("messages_dlx") else 0
         if empty == 2:
             return
@@ -55,11 +55,11 @@ async def _two_empty_samples(site: Site, queue: str) -> None:
     )
 
 
-async def _fresh_sample(site: Site, queue: str, seen: set[int | None]) -> Record:
+async def _fresh_sample(live: LiveNamespace, queue: str, seen: set[int | None]) -> Record:
     """A sample has no time, but the count of work done by the queue's process grows in each."""
     for _ in range(int(SAMPLE_SECONDS / POLL_SECONDS)):
-        await _refuse_if_in_use(site, queue)  # which also wakes an idle classic queue
-        record = await _record(site, queue)
+        await _refuse_if_in_use(live, queue)  # which also wakes an idle classic queue
+        record = await _record(live, queue)
         if record.get("reductions") not in seen and "messages" in record:
             seen.add(record["reductions"])
             return record
@@ -67,12 +67,12 @@ async def _fresh_sample(site: Site, queue: str, seen: set[int | None]) -> Record
     raise NoManagement(f"queue {queue} was kept: the management API has no fresh counts for it")
 
 
-async def _refuse_if_in_use(site: Site, queue: str) -> None:
-    await site.refuse_if_consumed(queue)
-    ready, _ = await site.session.count(queue)
+async def _refuse_if_in_use(live: LiveNamespace, queue: str) -> None:
+    await live.refuse_if_consumed(queue)
+    ready, _ = await live.session.count(queue)
     if ready:
         raise NotEmpty(f"queue {queue} was kept: it holds {ready:,} message(s)")
 
 
-async def _record(site: Site, queue: str) -> Record:
-    return await asyncio.to_thread(site.management.queue, queue) or {}
+async def _record(live: LiveNamespace, queue: str) -> Record:
+    return await asyncio.to_thread(live.management.queue, queue) or {}

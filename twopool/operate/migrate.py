@@ -14,7 +14,7 @@ from twopool.broker.management import NoManagement
 from twopool.broker.port import Exchange, Queue
 from twopool.operate.declare import ensure_all, refuse_foreign
 from twopool.operate.deletion import NotEmpty, delete_if_empty, take_lock
-from twopool.operate.site import Destination, Site
+from twopool.operate.live import Destination, LiveNamespace
 from twopool.topology import plan
 from twopool.topology.declare import ensure_shared
 from twopool.topology.drift import Drift
@@ -24,81 +24,83 @@ ROUNDS = 3  # a message that was in flight, or a worker's repair, may undo one
 SETTLE_SECONDS = 1  # a node that crashes just after declaring a queue forgets it
 
 
-async def migrate(site: Site) -> None:
-    await take_lock(site)
-    drift = await _full_survey(site)
+async def migrate(live: LiveNamespace) -> None:
+    await take_lock(live)
+    drift = await _full_survey(live)
     refuse_foreign(drift)
     outdated = {conflict.item.name for conflict in drift.outdated}
     for name in sorted(outdated | {item.name for item in drift.leftovers if type(item) is Queue}):
-        await site.refuse_if_consumed(name)
-    await ensure_shared(site.session, site.names)
-    routes = {*drift.unfinished, *map(site.names.route_of, outdated)}
+        await live.refuse_if_consumed(name)
+    await ensure_shared(live.session, live.names)
+    routes = {*drift.unfinished, *map(live.names.route_of, outdated)}
     await _side_by_side(
-        _migrate_route(site, r, outdated) for r in site.config.routes if r in routes
+        _migrate_route(live, r, outdated) for r in live.config.routes if r in routes
     )
     # New bindings come before stale ones go, so that no message falls between them.
-    await ensure_all(site)
-    drift = await _full_survey(site)
+    await ensure_all(live)
+    drift = await _full_survey(live)
     for binding in drift.stale:
-        site.progress.step(f"unbinding {binding.queue} from {binding.exchange}")
-        await surgery.unbind(site.session, binding)
-    await _side_by_side(_remove(site, item) for item in drift.leftovers)
+        live.progress.step(f"unbinding {binding.queue} from {binding.exchange}")
+        await surgery.unbind(live.session, binding)
+    await _side_by_side(_remove(live, item) for item in drift.leftovers)
 
 
-async def _full_survey(site: Site) -> Drift:
-    drift = await site.survey()
+async def _full_survey(live: LiveNamespace) -> Drift:
+    drift = await live.survey()
     if drift.unchecked:
         raise NoManagement(drift.unchecked)
     return drift
 
 
-async def _migrate_route(site: Site, route: str, outdated: set[str]) -> None:
-    marker = site.names.marker(route)
-    site.progress.step(f"marking route {route} as migrating")
-    await site.session.declare(Exchange(marker, "fanout"))
-    items = plan.for_route(site.names, route, site.config.routes[route])
+async def _migrate_route(live: LiveNamespace, route: str, outdated: set[str]) -> None:
+    marker = live.names.marker(route)
+    live.progress.step(f"marking route {route} as migrating")
+    await live.session.declare(Exchange(marker, "fanout"))
+    items = plan.for_route(live.names, route, live.config.routes[route])
     queues = (item for item in items if isinstance(item, Queue))
-    await _side_by_side(_replace(site, route, q, q.name in outdated) for q in queues)
-    site.progress.step(f"releasing route {route}")
-    await surgery.delete_exchange(site.session, marker)
+    await _side_by_side(_replace(live, route, q, q.name in outdated) for q in queues)
+    live.progress.step(f"releasing route {route}")
+    await surgery.delete_exchange(live.session, marker)
 
 
-async def _replace(site: Site, route: str, queue: Queue, is_outdated: bool) -> None:
+async def _replace(live: LiveNamespace, route: str, queue: Queue, is_outdated: bool) -> None:
     """A queue cannot be renamed, so its traffic and its messages go to another and come back."""
-    holding = plan.holding(site.names, queue)
+    holding = plan.holding(live.names, queue)
     if is_outdated:
-        await _hand_over(site, route, queue.name, holding)
-    if await site.session.has_queue(holding.name):
-        await _hand_over(site, route, holding.name, queue)
+        live.progress.step(f"replacing {queue.name}: no producer may publish to it by that name")
+        await _hand_over(live, route, queue.name, holding)
+    if await live.session.has_queue(holding.name):
+        await _hand_over(live, route, holding.name, queue)
 
 
-async def _hand_over(site: Site, route: str, old: str, new: Queue) -> None:
-    site.progress.step(f"declaring {new.name}")
-    await site.session.declare(new)
-    await asyncio.sleep(SETTLE_SECONDS)
+async def _hand_over(live: LiveNamespace, route: str, old: str, new: Queue) -> None:
+    live.progress.step(f"declaring {new.name}")
+    existed = await live.session.has_queue(new.name)
+    await live.session.declare(new)
+    await asyncio.sleep(0 if existed else SETTLE_SECONDS)
     destination = Destination(route, Target("", new.name))
     again = retry_if_exception_type(NotEmpty)
     async for attempt in AsyncRetrying(stop=stop_after_attempt(ROUNDS), retry=again, reraise=True):
         with attempt:
-            await _rebind(site, old, new.name)
-            await site.move(old, lambda _: destination)
-            await delete_if_empty(site, old)
+            await _rebind(live, old, new.name)
+            await live.move(old, lambda _: destination)
+            await delete_if_empty(live, old)
 
 
-async def _rebind(site: Site, old: str, new: str) -> None:
+async def _rebind(live: LiveNamespace, old: str, new: str) -> None:
     """For a moment both queues get each message: a duplicate is the price of losing none."""
-    for binding in await site.bindings(old):
-        site.progress.step(f"binding {new} to {binding.exchange}")
-        await site.session.declare(replace(binding, queue=new))
-        site.progress.step(f"unbinding {old} from {binding.exchange}")
-        await surgery.unbind(site.session, binding)
+    for binding in await live.bindings(old):
+        live.progress.step(f"binding {new} to {binding.exchange}")
+        await live.session.declare(replace(binding, queue=new))
+        live.progress.step(f"unbinding {old} from {binding.exchange}")
+        await surgery.unbind(live.session, binding)
 
 
-async def _remove(site: Site, item: Exchange | Queue) -> None:
+async def _remove(live: LiveNamespace, item: Exchange | Queue) -> None:
     if isinstance(item, Queue):
-        await delete_if_empty(site, item.name)
+        await delete_if_empty(live, item.name)
     else:
-        await surgery.delete_exchange(site.session, item.name)
+        await surgery.delete_exchange(live.session, item.name)
 
 
 async def _side_by_side(jobs: Iterable[Awaitable[None]]) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from twopool.operate.adopt import adopt, check_adoption
 from twopool.operate.declare import declare, return_strays
+from twopool.operate.live import LiveNamespace
 from twopool.operate.migrate import migrate
-from twopool.operate.site import Site
 from twopool.topology.drift import Change, Drift
 
 
@@ -23,13 +23,13 @@ class Outcome:
     adopted: int = 0
 
 
-async def reconcile(site: Site, *, migrating: bool, adoption: Adoption | None) -> Outcome:
-    before = await site.survey()
+async def reconcile(live: LiveNamespace, *, migrating: bool, adoption: Adoption | None) -> Outcome:
+    before = await live.survey()
     if adoption:
-        await check_adoption(site, *adoption)
-    await (migrate(site) if migrating else declare(site, before))
-    strays = await return_strays(site)
-    adopted = await adopt(site, *adoption) if adoption else 0
-    after = await site.survey()
+        await check_adoption(live, *adoption)
+    await (migrate(live) if migrating else declare(live, before))
+    strays = await return_strays(live)
+    adopted = await adopt(live, *adoption) if adoption else 0
+    after = await live.survey()
     left = after.changes()
     return Outcome(after, tuple(c for c in before.changes() if c not in left), strays, adopted)

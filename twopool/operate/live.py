@@ -1,4 +1,4 @@
-"""What a command that changes a namespace works with."""
+"""A namespace on a running broker, as an operator's commands see it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -23,6 +23,7 @@ from twopool.topology.survey import queue_bindings, survey
 from twopool.wire.frames import Delivery
 
 CONFIRM_SECONDS = 60
+LINGER_SECONDS = (0, 0.1, 0.5, 2.5)
 
 
 class Destination(NamedTuple):
@@ -38,7 +39,7 @@ class Progress(Protocol):
 
 
 @dataclass(frozen=True)
-class Site:
+class LiveNamespace:
     config: Config
     session: RabbitSession
     sender: Sender
@@ -60,9 +61,13 @@ class Site:
         return [binding for binding in every if binding.queue == queue]
 
     async def refuse_if_consumed(self, queue: str) -> None:
-        _, consumers = await self.session.count(queue)
-        if consumers:
-            raise TopologyError(f"queue {queue} has {consumers} consumer(s): stop them first")
+        """A quorum queue counts a consumer that has left until its last acks are applied."""
+        for pause in LINGER_SECONDS:
+            await asyncio.sleep(pause)
+            _, consumers = await self.session.count(queue)
+            if not consumers:
+                return
+        raise TopologyError(f"queue {queue} has {consumers} consumer(s): stop them first")
 
     async def move(self, queue: str, where: Callable[[Delivery], Destination | None]) -> int:
         """Move what is in a queue now. A message with no destination stays."""
@@ -87,11 +92,13 @@ class Site:
 
 
 @asynccontextmanager
-async def visit(settings: Settings, config: Config, progress: Progress) -> AsyncIterator[Site]:
+async def open_namespace(
+    settings: Settings, config: Config, progress: Progress
+) -> AsyncIterator[LiveNamespace]:
     broker, management = Rabbit(settings.urls), Management.of(settings)
-    async with broker.session("declare") as session:
-        sender = broker.sender("declare", CONFIRM_SECONDS)
+    async with broker.session("operator") as session:
+        sender = broker.sender("operator", CONFIRM_SECONDS)
         try:
-            yield Site(config, session, sender, management, progress)
+            yield LiveNamespace(config, session, sender, management, progress)
         finally:
             await sender.close()

@@ -1,0 +1,82 @@
+"""Real users, with exactly the permissions that the manual lists."""
+
+import re
+import secrets
+
+import pytest
+from yarl import URL
+
+from tests.support import eventually
+from tests.support.commands import ROOT
+from tests.support.sampling import quickly_sampling_node
+
+ROW = re.compile(r"^\| (\w+) \| `(.*)` \| `(.*)` \| `(.*)` \| (\w+) \|$", re.MULTILINE)
+SHOP = """
+    namespace = "shop"
+    [routes.emails]
+    bind = [{ exchange = "amq.topic", key = "order.*" }]
+    retry = { attempts = 2, first = "100ms" }
+"""
+HANDLERS = """
+    from twopool import App
+
+    app = App()
+
+    @app.handler("emails")
+    async def send(message):
+        raise RuntimeError("down")
+"""
+
+
+@pytest.fixture(scope="module")
+def node():
+    with quickly_sampling_node() as started:
+        yield started
+
+
+@pytest.fixture
+def users(node, url, client, write):
+    """The environment of each role."""
+    write("twopool.toml", SHOP)
+    write("handlers.py", HANDLERS)
+    api = str(URL(node.management_url).with_user(None))
+    names, environments = [], {}
+    for role, *patterns, tag in ROW.findall((ROOT / "docs/permissions.md").read_text()):
+        names.append(name := f"{role}-{secrets.token_hex(4)}")
+        node.api("PUT", "users", name, body={"password": "pw", "tags": tag.replace("none", "")})
+        patterns = [pattern.replace(r"\|", "|") for pattern in patterns]
+        rights = dict(zip(("configure", "write", "read"), patterns, strict=True))
+        node.api("PUT", "permissions", client.vhost, name, body=rights)
+        address = str(URL(url).with_user(name).with_password("pw"))
+        environments[role] = {"TWOPOOL_URL": address, "TWOPOOL_MANAGEMENT_URL": api}
+    yield environments
+    for name in names:
+        node.api("DELETE", "users", name)
+
+
+def test_each_role_can_do_its_job(users, cli, spawn, client):
+    assert cli("declare", env=users["declarer"]).returncode == 0
+    for delay in ([], ["--delay", "200ms"]):
+        assert cli("publish", "emails", "{}", *delay, env=users["producer"]).returncode == 0
+    worker = spawn("run", "handlers:app", "--no-declare", env=users["worker"])
+    eventually(lambda: client.count("shop.emails.parked") == 2)
+    assert worker.stop() == 0
+
+    check = cli("declare", "--check", env=users["checker"])
+    assert (check.returncode, "Not checked" in check.stdout) == (0, False)
+
+
+def test_a_declarer_can_migrate(users, cli, write, client):
+    cli("declare", env=users["declarer"])
+    client.publish("shop", "emails", b"kept")
+    write("twopool.toml", SHOP + '    primary.demote_after = "1h"')
+    assert cli("declare", "--migrate", env=users["declarer"]).returncode == 0
+    assert [message.body for message in client.take("shop.emails.primary")] == [b"kept"]
+
+
+def test_a_missing_permission_is_one_line(users, cli):
+    result = cli("declare", env=users["worker"])
+    assert result.returncode == 1
+    assert re.fullmatch(
+        r"Error: .*access to exchange 'shop' .* refused for user .*\n", result.stderr
+    )
