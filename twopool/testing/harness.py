@@ -111,10 +111,9 @@ class Harness:
         limit = len(self.runs) + most_runs
         self._run_until(lambda: len(self.runs) > limit or self._is_drained())
         if len(self.runs) > limit:
-            last = self.runs[-1]
             raise TwopoolError(
-                f"messages remain after {most_runs} runs, the last of route {last.route} "
-                f"with error {last.error!r}: use advance(), or raise most_runs="
+                f"messages remain after {most_runs} runs, the last of route {self.runs[-1].route}: "
+                "use advance() if they never end, or else raise most_runs="
             )
 
     # Looking.
