@@ -130,6 +130,8 @@ def _why_not(url: URL, lane: Lane, error: BaseException) -> Unavailable:
         return AccessRefused(f"{broker} refused the vhost: {lane.closed.text}")
     if isinstance(cause, ssl.SSLCertVerificationError):
         return AccessRefused(f"the certificate of {broker} is not trusted: {cause.verify_message}")
+    if isinstance(cause, ssl.SSLError) and "CERTIFICATE" in str(cause.reason):
+        return AccessRefused(f"{broker} wants a client certificate: check certfile and keyfile")
     if isinstance(cause, ssl.SSLError):
         return Unavailable(f"TLS with {broker} failed ({cause.reason}): is that a TLS port?")
     if isinstance(cause, FileNotFoundError):
