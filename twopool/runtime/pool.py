@@ -59,7 +59,9 @@ class Pool:
         self._line = Line(buffer, handler.batch, self._settler, self.meter, shared.clock)
         self._intake = Intake(site, self._line, self._settler, intake_turn, decode)
         rules = dedup.Rules.of(route, secondary=secondary)
-        gate = Gate(shared.store, rules, self._line, self._settler) if dedup.folds(route) else None
+        self._gate = None
+        if dedup.folds(route):
+            self._gate = Gate(shared.store, rules, self._line, self._settler, shared.on_fault)
         self.runner = Runner(
             pool=site.pool,
             call=tracing.handling(call, site.name, site.pool),
@@ -67,7 +69,7 @@ class Pool:
             decode=decode,
             state=shared.state,
             schedule=route.retry,
-            gate=gate,
+            gate=self._gate,
             throttle=site.throttle,
             settler=self._settler,
             meter=self.meter,
@@ -83,7 +85,6 @@ class Pool:
 
         self._ticker: asyncio.Handle | None = None
         self._swept = -math.inf
-        self._concluding: set[asyncio.Task[None]] = set()
         self._was_stuck = False
 
     @property
@@ -96,7 +97,7 @@ class Pool:
 
     @property
     def is_running(self) -> bool:
-        return bool(self.slots.active or self._concluding)
+        return bool(self.slots.active or (self._gate and self._gate.is_busy))
 
     @property
     def is_moving(self) -> bool:
@@ -125,6 +126,8 @@ class Pool:
     def close(self) -> None:
         self.slots.give_up(math.inf, cancel=True)  # so that no cancelled run counts as a failure
         self.slots.close()
+        if self._gate is not None:
+            self._gate.close()
         self._intake.remove(lambda _: True)
         self._line.remove(lambda _: True)
         self._settler.abandon(everything=True)
@@ -173,9 +176,7 @@ class Pool:
         # A thread cannot be cancelled: its slot waits for it, out of the way.
         for run in self.slots.give_up(now - timeout, cancel=self._threads is None):
             error = TimeoutError(f"the handler took longer than {timeout:g} s")
-            task = self.slots.spawn(self.runner.conclude(run, error))
-            self._concluding.add(task)
-            task.add_done_callback(self._concluding.discard)
+            self.runner.conclude(run, error)
 
     def _limit_waiting(self, now: float) -> None:
         ready, limit = self._line.ready, self.site.hold_limit

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from twopool.clock import Clock
@@ -15,8 +16,9 @@ from twopool.policy import moves, retry
 from twopool.policy.dedup import Stamp
 from twopool.policy.retry import Failure
 from twopool.policy.throttle import Throttle
-from twopool.runtime.gate import Gate, Permit
+from twopool.runtime.gate import Gate
 from twopool.runtime.job import Job
+from twopool.runtime.permits import Endings, Permit
 from twopool.runtime.settle import Settler
 
 _NO_ENDING = (None, False)
@@ -71,11 +73,11 @@ class Runner:
             error = raised
         if slot.run is run:
             slot.run = None
-            await self.conclude(run, error)
-        elif not isinstance(error, asyncio.CancelledError):
-            await self._outlived_its_timeout(run)
+            self.conclude(run, error)
+        elif self.gate and permit and not isinstance(error, asyncio.CancelledError):
+            self.gate.reports.add(permit, run.jobs, self._outlived_its_timeout)
 
-    async def conclude(self, run: Run, error: BaseException | None) -> None:
+    def conclude(self, run: Run, error: BaseException | None) -> None:
         now = self.clock.monotonic()
         self.meter.ran(run.jobs, run.began, now)
         failures = _failures(run, error)
@@ -85,12 +87,17 @@ class Runner:
             forgiven = breaker.ended(self.pool, health, run.began, now)
             if breaker.is_open != was_open:
                 self.meter.breaker_changed(breaker.is_open)
-        if not failures and run.permit is None:
+        if self.gate and run.permit:
+            self.gate.end(run.permit, failures, partial(self._settle, run, failures, forgiven))
+        elif failures:
+            self._settle(run, failures, forgiven, {})
+        else:
             for job in run.jobs:
                 self.settler.succeeded(job)
-            return
 
-        endings = await self.gate.end(run.permit, set(failures)) if self.gate and run.permit else {}
+    def _settle(
+        self, run: Run, failures: dict[Job, Failure], forgiven: bool, endings: Endings
+    ) -> None:
         for job, message in zip(run.jobs, run.messages, strict=True):
             stamp, again = endings.get(job, _NO_ENDING)
             # A retry repairs an overtaken run too, but only a live delivery can be retried.
@@ -120,12 +127,10 @@ class Runner:
         self.meter.failed(message, failure.error, move)
         self.settler.move(job, move)
 
-    async def _outlived_its_timeout(self, run: Run) -> None:
+    def _outlived_its_timeout(self, endings: Endings) -> None:
         """It was retried when it timed out, and may since have overwritten that retry's work."""
-        if self.gate is None or run.permit is None:
-            return
         last = self.schedule.attempts - 1  # one more run, or such runs would multiply
-        for job, (_, again) in (await self.gate.record(run.permit, set(run.jobs))).items():
+        for job, (_, again) in endings.items():
             if again and (job.notes.attempts or 0) < last:
                 self.settler.move(job, moves.rerun(job.notes._replace(attempts=last), self.pool))
 

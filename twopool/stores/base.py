@@ -13,6 +13,8 @@ class StoreDown(Exception):
 
 
 class Store(Protocol):
+    is_remote: bool
+
     @property
     def clock(self) -> str:
         """The name that stamps from this store carry."""

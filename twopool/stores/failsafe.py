@@ -24,6 +24,8 @@ def open_store(url: str | None, time: Clock) -> Store:
 
 
 class FailSafe:
+    is_remote = True
+
     def __init__(self, shared: Store, time: Clock) -> None:
         self.lapses = 0
         self._shared = self._store = shared

@@ -12,6 +12,7 @@ MOST_RECORDS = 150_000  # about 80 MB
 
 
 class MemoryStore:
+    is_remote = False
     lapses = 0
 
     def __init__(self, time: Clock, most_records: int = MOST_RECORDS) -> None:

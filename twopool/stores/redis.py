@@ -33,6 +33,7 @@ _Reply = tuple[int, float, float]
 
 
 class RedisStore:
+    is_remote = True
     lapses = 0
 
     def __init__(self, url: str, time: Clock) -> None:
