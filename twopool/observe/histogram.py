@@ -1,4 +1,4 @@
-"""Counting values by size, at the cost of at most one bisection."""
+"""Counting values by size, at the cost of one bisection."""
 
 from bisect import bisect_left
 
@@ -10,18 +10,17 @@ SIZES = (1.0, 2.0, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 500.0, 1000.0)
 
 
 class Histogram:
-    __slots__ = ("_bounds", "_counts", "_sum")
+    __slots__ = ("_bounds", "counts", "sum")
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
 
     def add(self, value: float, weight: int = 1) -> None:
-        bounds = self._bounds
-        self._counts[0 if value <= bounds[0] else bisect_left(bounds, value)] += weight
-        self._sum += value * weight
+        self.counts[bisect_left(self._bounds, value)] += weight
+        self.sum += value * weight
 
     def read(self) -> list[float]:
         """The count in each bucket, and then the sum."""
-        return [*self._counts, self._sum]
+        return [*self.counts, self.sum]

@@ -23,6 +23,8 @@ from twopool.wire.frames import Delivery
 log = logging.getLogger("twopool.worker")
 
 PARKS_SHOWN = 20
+WAITS_THINNED = 5
+_QUICK = SECONDS[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,11 @@ class Meter:
     def ran(self, jobs: Sequence[Work], began: float, ended: float) -> None:
         """A handler was called with these. Every message comes by here, so it does little."""
         seconds, sampler, repeats = ended - began, self._sampler, self.repeats
-        self.durations.add(seconds)
+        if seconds <= _QUICK:  # only next to such a handler does a call to `add` show
+            self.durations.counts[0] += 1
+            self.durations.sum += seconds
+        else:
+            self.durations.add(seconds)
         if self.batch_sizes is not None:
             self.batch_sizes.add(len(jobs))
         if ended > sampler.review_at:
@@ -87,9 +93,7 @@ class Meter:
             if key in repeats.watched:
                 repeats.came_back(key, began, seconds / len(jobs))
             if random() < sampler.chance:
-                weight = sampler.take()
-                repeats.watch(key, ended, weight)
-                self.waits.add(self._wait(job, began), weight)
+                self._sample(job, key, began, ended)
 
     def failed(self, message: Message[Any], error: BaseException, move: Move) -> None:
         is_error = not isinstance(error, Retry | Park | InvalidBody)
@@ -120,6 +124,13 @@ class Meter:
     def close(self) -> None:
         self._errors.flush()
         self._parks.flush()
+
+    def _sample(self, job: Work, key: int, began: float, ended: float) -> None:
+        weight = self._sampler.take()
+        self.repeats.watch(key, ended, weight)
+        thinning = min(weight, WAITS_THINNED)  # reading a wait costs as much as a whole message
+        if random() * thinning < 1:
+            self.waits.add(self._wait(job, began), weight * thinning)
 
     def _wait(self, job: Work, began: float) -> float:
         """Never less than the wait in this worker, whatever the producer's clock says."""
