@@ -4,8 +4,10 @@ import asyncio
 import functools
 import json
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +17,12 @@ from twopool.cli import parked_output
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
 from twopool.cli.progress import Steps
-from twopool.clock import Clock
-from twopool.config import Config, Settings, load_config, load_settings, parse_duration
+from twopool.cli.times import parse_duration_or_time
+from twopool.config import Config, Settings, load_config, load_settings
 from twopool.errors import TwopoolError
+from twopool.operate.live import open_namespace
 from twopool.operate.parked import Parked
 from twopool.operate.parked_message import REASONS, Selection
-from twopool.operate.site import visit
 
 T = TypeVar("T")
 
@@ -34,8 +36,8 @@ class Request:
 
     def run(self, work: Callable[[Parked], Awaitable[T]], **narrower: Any) -> T:
         async def connected() -> T:
-            async with visit(self.settings, self.config, Steps()) as site:
-                return await work(Parked(site, self.route, replace(self.selection, **narrower)))
+            async with open_namespace(self.settings, self.config, Steps()) as live:
+                return await work(Parked(live, self.route, replace(self.selection, **narrower)))
 
         return asyncio.run(connected())
 
@@ -46,10 +48,10 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
     @click.argument("route")
     @click.option("--reason", type=click.Choice(REASONS), help="Only those with this reason.")
     @click.option("--error", metavar="TEXT", help="Only those whose error contains this.")
-    @click.option("--older-than", metavar="DURATION", help="Only those parked before then.")
-    @click.option("--newer-than", metavar="DURATION", help="Only those parked since then.")
+    @click.option("--older-than", metavar="DURATION|TIME", help="Only those parked before then.")
+    @click.option("--newer-than", metavar="DURATION|TIME", help="Only those parked since then.")
     @click.option("--id", "ids", metavar="ID", multiple=True, help="Only these message ids.")
-    @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
+    @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="At most N.")
     @config_option
     @url_option
     @json_option
@@ -68,7 +70,7 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         if error == "":  # an unset shell variable must not choose everything
             raise click.UsageError("--error needs some text")
-        ages = _ago(older_than), _ago(newer_than)
+        ages = _unix_ms(older_than), _unix_ms(newer_than)
         selection = Selection(reason, error, frozenset(ids), *ages, limit)
         config = load_config(config_path)
         config.route(route)
@@ -77,8 +79,11 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
     return subcommand
 
 
-def _ago(duration: str | None) -> float | None:
-    return None if duration is None else Clock().unix_ms() - parse_duration(duration) * 1000
+def _unix_ms(text: str | None) -> float | None:
+    if text is None:
+        return None
+    when = parse_duration_or_time(text)
+    return 1000 * (when.timestamp() if isinstance(when, datetime) else time.time() - when)
 
 
 @click.group("parked")
@@ -100,7 +105,7 @@ def list_(request: Request, as_json: bool) -> None:
 @command.command()
 @with_filters
 def show(request: Request, as_json: bool) -> None:
-    """Print the first one that the filters choose, or as many as --id or --limit ask for."""
+    """Print one that the filters choose, or as many as --id or --limit ask for."""
     tell = parked_output.show_message_as_json if as_json else parked_output.show_message
     limit = request.selection.limit or len(request.selection.ids) or 1
     if not request.run(lambda parked: parked.show(tell), limit=limit):

@@ -3,7 +3,6 @@
 import os
 import sys
 from dataclasses import asdict
-from datetime import datetime
 from io import BufferedReader
 from pathlib import Path
 from typing import Literal, cast
@@ -12,6 +11,7 @@ import click
 
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json, safe
+from twopool.cli.times import A_TIME, parse_duration_or_time, parse_time
 from twopool.config import load_config, load_settings, parse_duration
 from twopool.errors import ConfigError, InvalidBody, TwopoolError
 from twopool.operate.publish import (
@@ -25,14 +25,12 @@ from twopool.operate.publish import (
 from twopool.publisher import Options, Publisher
 from twopool.topology.names import Names
 
-_A_TIME = "a time with its zone, such as 2030-01-31T09:00:00+01:00"
-
 
 @click.command("publish")
 @click.argument("route")
 @click.argument("body", default="-")
 @click.option("--delay", metavar="DURATION", help="Run it this much later.")
-@click.option("--at", metavar="TIME", help=f"Run it at {_A_TIME}.")
+@click.option("--at", metavar="TIME", help=f"Run it at {A_TIME}.")
 @click.option("--expires", metavar="DURATION|TIME", help="Past this, park it and do not run it.")
 @click.option("--pool", type=click.Choice(["primary", "secondary"]), help="Run it in this pool.")
 @click.option("--key", help="Copies with the same key fold, on a route that folds.")
@@ -67,17 +65,18 @@ def command(
     """
     options = Options(
         delay=None if delay is None else parse_duration(delay),
-        at=None if at is None else _time(at),
-        expires=None if expires is None else _deadline(expires),
+        at=None if at is None else parse_time(at),
+        expires=None if expires is None else parse_duration_or_time(expires),
         pool=pool,
         key=key,
         headers=dict(map(_header, headers)),
         message_id=message_id,
-        content_type=content_type or (None if raw else JSON),
+        content_type=content_type,
     )
     settings, config = load_settings(url=url), load_config(config_path)
     config.route(route)
     if body != "-" or raw:
+        options["content_type"] = content_type or (None if raw else JSON)
         publisher = Publisher(config.namespace, url, timeout=CONFIRM_SECONDS)
         sent = publisher.publish_sync(route, _one_body(body, raw), **options)
         if as_json:
@@ -87,7 +86,6 @@ def command(
         return
     if message_id is not None:
         raise click.UsageError("--message-id is for one BODY: each line gets an id of its own")
-    options["content_type"] = content_type
     lines = LinePublisher(settings, Names(config.namespace), route, options, verbatim=verbatim)
     _tell(lines.publish(_input()), as_json)
 
@@ -108,17 +106,6 @@ def _one_body(argument: str, raw: bool) -> bytes:
         except InvalidBody as error:
             raise ConfigError(str(error)) from None
     return body
-
-
-def _time(text: str) -> datetime:
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        raise ConfigError(f"{text[:80]!r}: write {_A_TIME}") from None
-
-
-def _deadline(text: str) -> float | datetime:
-    return _time(text) if "-" in text[1:] else parse_duration(text)
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -20,7 +20,7 @@ from twopool.cli.table import show, table
 from twopool.config import load_config, load_settings
 from twopool.errors import BrokerError
 from twopool.notes import Place
-from twopool.operate.site import Site, visit
+from twopool.operate.live import LiveNamespace, open_namespace
 from twopool.operate.status import QueueStatus, Status, read_status
 
 REDRAW_SECONDS = 2
@@ -38,32 +38,32 @@ def command(watch: bool, config_path: Path | None, url: str | None, as_json: boo
     settings, config = load_settings(url=url), load_config(config_path)
 
     async def run() -> None:
-        async with visit(settings, config, Steps()) as site:
+        async with open_namespace(settings, config, Steps()) as live:
             if watch and Console().is_terminal and not as_json:
-                await _redraw(site)
+                await _redraw(live)
             elif watch:
-                await _stream(site, as_json)
+                await _stream(live, as_json)
             elif as_json:
-                print_json(asdict(await read_status(site)))
+                print_json(asdict(await read_status(live)))
             else:
-                show(_picture(await read_status(site)))
+                show(_picture(await read_status(live)))
 
     with suppress(KeyboardInterrupt):
         asyncio.run(run())
 
 
-async def _samples(site: Site) -> AsyncIterator[Status | BrokerError]:
+async def _samples(live: LiveNamespace) -> AsyncIterator[Status | BrokerError]:
     """A watch outlasts the outage that it was started for."""
     while True:
         try:
-            yield await read_status(site)
+            yield await read_status(live)
         except BrokerError as fault:
             yield fault
         await asyncio.sleep(REDRAW_SECONDS)
 
 
-async def _stream(site: Site, as_json: bool) -> None:
-    async for sample in _samples(site):
+async def _stream(live: LiveNamespace, as_json: bool) -> None:
+    async for sample in _samples(live):
         if not as_json:
             show(Group(_timed_picture(sample), ""))
         elif isinstance(sample, Status):
@@ -72,10 +72,10 @@ async def _stream(site: Site, as_json: bool) -> None:
             click.echo(json.dumps({"error": str(sample)}))
 
 
-async def _redraw(site: Site) -> None:
-    with Live(auto_refresh=False) as live:
-        async for sample in _samples(site):
-            live.update(_timed_picture(sample), refresh=True)
+async def _redraw(live: LiveNamespace) -> None:
+    with Live(auto_refresh=False) as screen:
+        async for sample in _samples(live):
+            screen.update(_timed_picture(sample), refresh=True)
 
 
 def _timed_picture(sample: Status | BrokerError) -> Group:

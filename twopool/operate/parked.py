@@ -11,8 +11,8 @@ from twopool.clock import Clock
 from twopool.errors import TopologyError
 from twopool.notes import Place
 from twopool.operate import export_line
+from twopool.operate.live import LiveNamespace
 from twopool.operate.parked_message import ParkedMessage, Selection
-from twopool.operate.site import Site
 from twopool.operate.transfer import Copy, Page, move, pages
 from twopool.wire.frames import Delivery
 
@@ -46,13 +46,13 @@ class Replay(NamedTuple):
 class Parked:
     """Each method goes once through what is parked when it starts, a page at a time."""
 
-    def __init__(self, site: Site, route: str, selection: Selection) -> None:
-        self._site = site
+    def __init__(self, live: LiveNamespace, route: str, selection: Selection) -> None:
+        self._live = live
         self._route = route
         self._selection = selection
-        self._queue = site.names.queue(route, Place.PARKED)
-        self._primary_queue = site.names.queue(route, Place.PRIMARY)
-        self._demote_after = site.config.route(route).primary.demote_after
+        self._queue = live.names.queue(route, Place.PARKED)
+        self._primary_queue = live.names.queue(route, Place.PRIMARY)
+        self._demote_after = live.config.route(route).primary.demote_after
         self._now_ms = Clock().unix_ms()
 
     async def groups(self) -> list[Group]:
@@ -83,7 +83,8 @@ class Parked:
             # In a thread, because a slow reader must not stop the heartbeats.
             await asyncio.to_thread(file.writelines, map(export_line.write, messages))
 
-        return await self._go_through(write, bar=not file.isatty())
+        # Behind a pipe, another program may be writing to the same terminal.
+        return await self._go_through(write, bar=file.seekable() and not file.isatty())
 
     async def replay(self, *, expired: bool) -> Replay:
         left = 0
@@ -96,7 +97,7 @@ class Parked:
 
         async def send(page: Page, messages: list[ParkedMessage]) -> None:
             copies = {message.tag: self._fresh_copy(message) for message in messages}
-            await move(page, self._site.sender, lambda delivery: copies.get(delivery.tag))
+            await move(page, self._live.sender, lambda delivery: copies.get(delivery.tag))
 
         return Replay(await self._go_through(send, is_wanted), left)
 
@@ -111,7 +112,7 @@ class Parked:
         notes = message.notes.afresh()
         if message.has_expired(self._now_ms):
             notes = notes._replace(expires=None)
-        exchange, key, _ = self._site.names.target(self._route, Place.SECONDARY)
+        exchange, key, _ = self._live.names.target(self._route, Place.SECONDARY)
         return Copy(exchange, key, *message.envelope.seal(notes))
 
     async def _go_through(
@@ -122,12 +123,12 @@ class Parked:
         bar: bool = True,
     ) -> int:
         """How many were chosen. Whatever `act` does not acknowledge stays parked."""
-        session, limit, count = self._site.session, self._selection.limit or math.inf, 0
+        session, limit, count = self._live.session, self._selection.limit or math.inf, 0
         if not await session.has_queue(self._queue):
             raise TopologyError(f"there is no queue {self._queue}: run `twopool declare`")
         ready, _ = await session.count(self._queue)
         quiet = nullcontext(lambda _: None)
-        with self._site.progress.bar(self._queue, ready) if bar else quiet as advance:
+        with self._live.progress.bar(self._queue, ready) if bar else quiet as advance:
             async with aclosing(pages(session, self._queue)) as reading:
                 async for page in reading:
                     chosen: list[ParkedMessage] = []

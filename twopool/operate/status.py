@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from twopool.broker.management import NoManagement, Record
 from twopool.errors import Rejected
 from twopool.notes import Place
-from twopool.operate.site import Site
+from twopool.operate.live import LiveNamespace
 from twopool.policy.ladder import LEVELS
 
 
@@ -31,20 +31,20 @@ class Status:
     not_checked: str | None
 
 
-async def read_status(site: Site) -> Status:
+async def read_status(live: LiveNamespace) -> Status:
     """Depth and consumers come from AMQP, which is exact. The API's samples lag by seconds."""
-    names, not_checked = site.names, None
+    names, not_checked = live.names, None
     try:
-        records = {r["name"]: r for r in await asyncio.to_thread(site.management.queues)}
+        records = {r["name"]: r for r in await asyncio.to_thread(live.management.queues)}
     except NoManagement as fault:
         records, not_checked = {}, f"in-flight counts and rates, because {fault}"
 
     async def look(queue: str) -> QueueStatus:
-        return await _look(site, queue, records.get(queue, {}))
+        return await _look(live, queue, records.get(queue, {}))
 
     routes = {
         route: {place: await look(names.queue(route, place)) for place in Place}
-        for route in site.config.routes
+        for route in live.config.routes
     }
     levels = [await look(names.level(level)) for level in range(LEVELS)]
     stray = await look(names.stray)
@@ -62,9 +62,9 @@ def _lacks_consumer(place: Place, queue: QueueStatus) -> bool:
     return needs_one and queue.consumers == 0
 
 
-async def _look(site: Site, queue: str, record: Record) -> QueueStatus:
+async def _look(live: LiveNamespace, queue: str, record: Record) -> QueueStatus:
     try:
-        ready, consumers = await site.session.count(queue)
+        ready, consumers = await live.session.count(queue)
     except Rejected as refusal:
         if refusal.code != 404:
             raise

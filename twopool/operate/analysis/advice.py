@@ -11,13 +11,13 @@ from twopool.config import Kind, Route, format_duration
 from twopool.errors import ConfigError
 from twopool.operate.analysis.replay import Result, replay
 from twopool.operate.analysis.trace import Trace
-from twopool.operate.site import Progress
+from twopool.operate.live import Progress
 from twopool.policy.keys import DEFAULT_SOURCES
 
 MOST_REPLAYED = 200_000
 LARGEST_COST = 600  # twice this still fits the broker's usual ack timeout
 WAITS = (0.1, 0.25, 0.5, 1, 2, 5, 15, 60)
-MEMORIES = (1, 5, 30, 300, 3600)  # windows for payloads, which delay nothing
+MEMORIES = (1, 2, 5, 15, 60, 300, 3600)  # windows for payloads, which delay nothing
 FEWEST_SLOTS, MOST_SLOTS = 4, 10_000
 HEADROOM = 1.5
 
@@ -42,9 +42,12 @@ class Setting:
     batch: bool = False
 
     @property
+    def span(self) -> float:
+        return self.window or self.wait
+
+    @property
     def name(self) -> str:
-        span = self.window or self.wait
-        return f"{self.family} {format_duration(span)}" if span else self.family
+        return f"{self.family} {format_duration(self.span)}" if self.span else self.family
 
 
 class Trial(NamedTuple):
@@ -97,8 +100,8 @@ class Adviser:
         if self._kind is Kind.COUNTER:
             return [Setting("every message"), *batches]
         if self._kind is Kind.PAYLOAD:
-            enough = sum(span < self._seconds for span in MEMORIES) + 1
-            return [Setting("every message"), *(Setting("window", 0, s) for s in MEMORIES[:enough])]
+            spans = [span for span in MEMORIES if span <= max(self._seconds, MEMORIES[0])]
+            return [Setting("every message"), *(Setting("window", 0, s) for s in spans)]
         windows = [Setting("window", wait, wait) for wait in waits]
         buffers = [_buffered("buffer", wait, _FOLDING_SIZE) for wait in waits]
         return [Setting("no waiting"), *windows, *buffers]

@@ -14,7 +14,7 @@ from twopool.notes import Place
 from twopool.operate.analysis.recorder import Recorder
 from twopool.operate.analysis.tap import Tap, refuse_if_it_diverts
 from twopool.operate.analysis.trace import Heading, Trace
-from twopool.operate.site import Progress
+from twopool.operate.live import Progress
 from twopool.topology.names import Names
 
 

@@ -2,12 +2,14 @@
 
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from twopool.config import format_duration
+from twopool.config import Kind, format_duration
+from twopool.operate.analysis.advice import Trial
 from twopool.operate.analysis.profile import arrivals
 from twopool.operate.analysis.report import Report
 
@@ -33,27 +35,34 @@ def _arrivals(axes: Axes, report: Report) -> None:
 
 def _trade_off(axes: Axes, report: Report) -> None:
     study = report.study
-    for number, (family, group) in enumerate(groupby(study.trials, lambda t: t.setting.family)):
-        trials = list(group)
-        points = [(t.result.mean_delay, 100 * t.result.saved_share) for t in trials]
-        axes.plot(*zip(*points, strict=True), marker="o", label=family, clip_on=False)
-        for (setting, _), point in zip(trials, points, strict=True):
-            if span := setting.window or setting.wait:
-                offset = (4, -12) if number % 2 == 0 else (4, 6)
-                axes.annotate(
-                    format_duration(span), point, offset,
-                    textcoords="offset points", fontsize=8, color=f"C{number}",
-                )  # fmt: skip
+    # A payload's window delays nothing, so its length is what is traded.
+    by_window = study.kind is Kind.PAYLOAD and not report.question.batch
+
+    def point(trial: Trial) -> tuple[float, float]:
+        setting, result = trial
+        return setting.span if by_window else result.mean_delay, 100 * result.saved_share
+
+    for family, group in groupby(study.trials, lambda trial: trial.setting.family):
+        _curve(axes, family, [(point(trial), trial.setting.span) for trial in group])
     if study.advice:
-        result = study.advice.trial.result
-        point = (result.mean_delay, 100 * result.saved_share)
-        axes.plot(*point, "ko", markersize=14, fillstyle="none", label="advice", clip_on=False)
-    # Waits span milliseconds to a minute, and some are zero.
-    axes.set_xscale("symlog", linthresh=0.01, linscale=0.4)
+        ring = point(study.advice.trial)
+        axes.plot(*ring, "ko", markersize=14, fillstyle="none", label="advice", clip_on=False)
+    # Times span milliseconds to minutes, and some are zero.
+    axes.set_xscale("symlog", linthresh=1 if by_window else 0.01, linscale=0.4)
     axes.xaxis.set_major_formatter(lambda seconds, _: format_duration(seconds))
-    axes.set_xlim(0, 2 * max([0.05, *(trial.result.mean_delay for trial in study.trials)]))
-    axes.set(title=f"Replayed as {study.kind}s", xlabel="mean delay added", ylabel="runs saved, %")
-    axes.set_ylim(0, 108)
+    axes.set_xlim(0, 2 * max([0.05, *(point(trial)[0] for trial in study.trials)]))
+    axes.set(title=f"Replayed as {study.kind}s", ylabel="runs saved, %", ylim=(0, 108))
+    axes.set_xlabel("window" if by_window else "mean delay added")
     axes.grid(alpha=0.3)
     if study.trials:
-        axes.legend(loc="best")
+        axes.legend(loc="lower right")
+
+
+def _curve(axes: Axes, family: str, marks: list[tuple[tuple[float, float], float]]) -> None:
+    across, up = zip(*(point for point, _ in marks), strict=True)
+    [line] = axes.plot(across, up, marker="o", label=family, clip_on=False)
+    offset = (0, -17 if family == "window" else 10)  # two curves may run close together
+    style: dict[str, Any] = {"ha": "center", "fontsize": 8, "color": line.get_color()}
+    for point, span in marks:
+        if span:
+            axes.annotate(format_duration(span), point, offset, textcoords="offset points", **style)

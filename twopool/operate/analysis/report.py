@@ -8,7 +8,7 @@ from twopool.config import Kind
 from twopool.operate.analysis.advice import Advice, Adviser, Question, Study, Trial
 from twopool.operate.analysis.profile import Profile, profile
 from twopool.operate.analysis.trace import MOST_MESSAGES, Trace
-from twopool.operate.site import Progress
+from twopool.operate.live import Progress
 
 MANY_SLOTS = 1000
 

@@ -14,7 +14,7 @@ from twopool.config import Bind, format_duration
 from twopool.errors import ConfigError, Unavailable
 from twopool.operate.analysis.recorder import Recorder
 from twopool.operate.analysis.trace import MOST_MESSAGES, Trace
-from twopool.operate.site import Progress
+from twopool.operate.live import Progress
 from twopool.wire.frames import Delivery
 
 PREFETCH = 2000

@@ -1,0 +1,260 @@
+"""`twopool parked`."""
+
+import asyncio
+import base64
+import gzip
+import json
+import os
+import pty
+import subprocess
+import time
+
+import pytest
+from pamqp.commands import Basic
+
+from tests.integration.operating import declare, twopool
+from tests.support import eventually, fields, header_entries, odd_properties, soon
+from tests.support.commands import TWOPOOL
+from tests.support.embedded import running
+from twopool import App, Park
+from twopool.operate import parked
+from twopool.runtime.tether import tethered
+
+PRIMARY, SECONDARY, PARKED = (
+    f"shop.orders.{place}" for place in ("primary", "secondary", "parked")
+)
+HOUR = 3_600_000
+
+
+@pytest.fixture(autouse=True)
+def _declared(write, client):
+    write(
+        "twopool.toml",
+        """
+        namespace = "shop"
+        defaults = { bind = [{ exchange = "amq.topic", key = "order.*" }] }
+        routes = { orders = {}, audit = {} }
+        """,
+    )
+    declare()
+
+
+@pytest.fixture
+def park(client):
+    def park(bodies, reason="exhausted", error="boom", age=0, message_id=None, **notes):
+        notes |= {"reason": reason, "error": error, "parked": int(time.time() * 1000) - age}
+        headers = {f"twopool-{name}": value for name, value in notes.items()}
+        client.publish_many("shop", "orders.parked", bodies, headers=headers, message_id=message_id)
+
+    return park
+
+
+def ask(command, *options):
+    done = twopool("parked", command, "orders", "--json", *options)
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def numbers(client, queue):
+    return sorted(message.json for message in client.take(queue))
+
+
+def as_sent(raw):
+    kept = {k: v for k, v in fields(raw).items() if k not in ("headers", "delivery_mode")}
+    return kept, {k: v for k, v in header_entries(raw).items() if not k.startswith(b"twopool-")}
+
+
+def test_list_groups_by_reason_and_error_and_filters_narrow_it(park):
+    park([1, 2], error="SMTP is down", age=3 * HOUR)
+    park([3], error="SMTP is down", message_id="m3")
+    park([4], reason="rejected", error="no such user", age=HOUR, message_id="m4")
+
+    rows = [line.split() for line in twopool("parked", "list", "orders").stdout.splitlines()]
+    assert rows[1][:3] + rows[1][4:] == ["3", "exhausted", "3h", "SMTP", "is", "down"]
+    assert rows[2] == ["1", "rejected", "1h", "1h", "no", "such", "user"]
+    for options, count in {
+        ("--error", "smtp", "--newer-than", "2h"): 1,
+        ("--older-than", "30m"): 3,
+        ("--id", "m3", "--id", "m4", "--reason", "rejected"): 1,
+        ("--older-than", "2020-01-01T00:00Z"): 0,
+        ("--limit", "2"): 2,
+    }.items():
+        assert ask("list", *options)["count"] == count, options
+
+
+def test_looking_thirty_times_consumes_nothing(park, client):
+    park(range(50))
+    for _ in range(30):
+        assert ask("list")["count"] == 50
+    assert numbers(client, PARKED) == list(range(50))
+
+
+def test_groups_are_bounded_when_every_error_differs(park, monkeypatch):
+    monkeypatch.setattr(parked, "MOST_GROUPS", 3)
+    for number in range(10):
+        park([number], error=f"no user {number}")
+    found = ask("list")["groups"]
+    assert [group["count"] for group in found] == [7, 1, 1, 1]
+    assert found[0]["error"] == parked.OTHER_ERRORS
+
+
+def test_escape_codes_and_markup_are_shown_and_not_obeyed(park):
+    nasty = "\x1b[2J\x9b31m[red]x[/blue] :smile: \u202e\r"
+    park([nasty.encode()], reason=nasty, error=nasty, message_id=nasty)
+    for command, times in (("list", 2), ("show", 4)):
+        output = twopool("parked", command, "orders", color=True).stdout
+        assert output.count(r"\x1b[2J\x9b31m[red]x[/blue] :smile: \u202e\r") == times
+        assert output.replace("\n", "").isprintable()
+
+
+def test_show_prints_a_binary_body_and_fails_when_nothing_matches(park):
+    park([b"first"], message_id="a")
+    park([b"\xff\x00abc"], message_id="b", attempts=3)
+
+    assert "ff 00 61 62 63" in twopool("parked", "show", "orders", "--id", "b").stdout
+    shown = ask("show", "--id", "b")
+    assert (base64.b64decode(shown["body_base64"]), shown["attempts"]) == (b"\xff\x00abc", 3)
+    assert ask("show", "--id", "a")["body"] == "first"
+    assert twopool("parked", "show", "orders", "--id", "c").exit_code == 1
+
+
+@pytest.mark.parametrize("way_back", ["replay", "export"])
+async def test_a_message_comes_back_as_it_was_sent_and_to_its_own_route_only(client, way_back):
+    client.declare_queue("foreign", bind=("amq.topic", "order.*"))
+    sent = {name.encode(): raw for name, raw in odd_properties().items()}
+    sent[gzip.compress(b"{}")] = Basic.Properties(content_encoding="gzip", priority=3).marshal()
+    sent[b"crowded"] = Basic.Properties(headers={"wide": "x" * 125_000}).marshal()
+    keys = {body: ("order.created", "order.paid")[n % 2] for n, body in enumerate(sent)}
+    app, runs = App(), []
+
+    @app.handler("orders")
+    async def handle(message):
+        if message.pool == "primary":
+            raise Park("not yet")
+        runs.append(message)
+
+    async with running(app, routes=["orders"]) as worker:
+        for body, raw in sent.items():
+            client.publish("amq.topic", keys[body], body, raw=raw)
+        await soon(lambda: client.count(PARKED) == len(sent))
+        assert (await asyncio.to_thread(ask, "list"))["count"] == len(sent)
+        shown = await asyncio.to_thread(twopool, "parked", "show", "orders", "--limit", 99)
+        assert shown.stdout.count("not yet") == len(sent)
+        done = await asyncio.to_thread(twopool, "parked", way_back, "orders")
+        if way_back == "export":
+            assert client.count(PARKED) == len(sent)
+            done = await asyncio.to_thread(twopool, "publish", "orders", input=done.stdout)
+        assert done.exit_code == 0, done.stderr
+        await soon(lambda: len(runs) == len(sent))
+        assert not worker.unready()
+
+    assert {m.body: (m.exchange, m.routing_key, m.attempt) for m in runs} == {
+        body: ("amq.topic", key, 1) for body, key in keys.items()
+    }
+    for message in runs:
+        assert as_sent(message.envelope.properties.encode()) == as_sent(sent[message.body])
+    assert client.count("foreign") == client.count("shop.audit.primary") == len(sent)
+    assert client.count("shop.audit.secondary") == 0
+
+
+def test_an_export_of_version_one_is_still_read_and_takes_options(client):
+    line = {"twopool-export": 1, "body": "edited", "properties_base64": "AIACbTE="}
+    options = ("--pool", "primary", "--header", "a=b", "--expires", "2099-01-01T00:00Z")
+    assert twopool("publish", "orders", *options, input=json.dumps(line)).exit_code == 0
+    [message] = client.take(PRIMARY)
+    assert (message.body, fields(message.properties)["message_id"]) == (b"edited", b"\x02m1")
+    assert (message.header("a"), message.header("twopool-expires")) == ("b", 4070908800000)
+
+
+def test_what_the_broker_itself_dead_lettered_is_listed_and_replayed(client):
+    client.publish("amq.topic", "order.paid", 1)
+    for queue, onward in ((PRIMARY, SECONDARY), (SECONDARY, PARKED)):
+        client._read(queue, settle=Basic.Nack(multiple=True, requeue=False))
+        eventually(lambda onward=onward: client.count(onward))
+
+    [group] = ask("list", "--newer-than", "1h")["groups"]
+    assert group["reason"] == "dead-lettered"
+    assert group["error"] == f"the broker moved it from {SECONDARY}: rejected"
+    assert ask("replay")["replayed"] == 1
+    [message] = client.take(SECONDARY)
+    origin = message.header("twopool-exchange"), message.header("twopool-routing-key")
+    assert origin == ("amq.topic", "order.paid")
+
+
+def test_replay_leaves_the_expired_unless_asked(park, client):
+    later = int(time.time() * 1000) + HOUR
+    park([1], reason="expired", expires=1)
+    park([2], expires=2)
+    park([3], expires=later)
+
+    assert ask("replay") == {"replayed": 1, "left_expired": 2}
+    assert ask("replay", "--expired") == {"replayed": 2, "left_expired": 0}
+    deadlines = {m.json: m.header("twopool-expires") for m in client.take(SECONDARY)}
+    assert deadlines == {1: None, 2: None, 3: later}
+
+
+async def test_replay_ends_although_every_message_is_parked_again(park, client):
+    park(range(100))
+    app, runs = App(), []
+
+    @app.handler("orders")
+    async def handle(message):
+        runs.append(message.data)
+        raise Park("still broken")
+
+    async with running(app, routes=["orders"]):
+        assert (await asyncio.to_thread(ask, "replay"))["replayed"] == 100
+        await soon(lambda: client.count(PARKED) == 100)
+    assert sorted(runs) == list(range(100))
+
+
+def test_a_filtered_replay_and_purge_remove_exactly_what_they_chose(park, client):
+    for start in range(0, 600, 60):
+        for offset, error in enumerate(("stays", "replays", "goes")):
+            park(range(start + offset, start + 60, 3), error=error)
+
+    assert ask("replay", "--error", "replays")["replayed"] == 200
+    assert ask("purge", "--error", "goes", "--yes") == {"purged": 200}
+    assert numbers(client, SECONDARY) == list(range(1, 600, 3))
+    assert numbers(client, PARKED) == list(range(0, 600, 3))
+
+
+def test_a_replay_killed_halfway_loses_none(park, client, spawn):
+    park(range(300))
+    client.delete_queue(SECONDARY)
+    full_at_100 = {"x-max-length": 100, "x-overflow": "reject-publish"}
+    client.declare_queue(SECONDARY, full_at_100, bind=("shop", "orders.secondary"))
+
+    replay = spawn("parked", "replay", "orders")
+    eventually(lambda: client.count(SECONDARY) == 100)
+    assert replay.alive
+    replay.kill()
+    eventually(lambda: client.count(PARKED) >= 200)
+    moved = numbers(client, SECONDARY)
+    assert {*moved, *numbers(client, PARKED)} == set(range(300))
+
+
+def test_a_replay_with_nowhere_to_go_leaves_them_parked(park, client):
+    park(range(10))
+    client.delete_queue(SECONDARY)
+    done = twopool("parked", "replay", "orders")
+    assert done.exit_code == 1
+    assert "twopool declare" in done.stderr
+    assert numbers(client, PARKED) == list(range(10))
+
+
+@pytest.mark.parametrize(("answer", "left"), [(b"n\n", [1, 2, 3]), (b"y\n", [3])])
+def test_purge_asks_and_spares_what_was_parked_meanwhile(park, client, answer, left):
+    park([1, 2])
+    assert twopool("parked", "purge", "orders", input="y\n").exit_code == 2
+
+    keyboard, terminal = pty.openpty()
+    command = [TWOPOOL, "parked", "purge", "orders"]
+    with tethered(command, stdin=terminal, stderr=subprocess.PIPE) as purge:
+        assert purge.stderr.read(26) == b"Delete 2 parked message(s)"
+        park([3])
+        os.write(keyboard, answer)
+        purge.wait()
+    os.close(keyboard)
+    os.close(terminal)
+    assert numbers(client, PARKED) == left
