@@ -74,7 +74,9 @@ def contestants(context: click.Context, option: click.Parameter, text: str | Non
 @click.option("--rounds", type=click.IntRange(min=1), help="Turns for each contestant; 3 if unset.")
 @click.option("--full", is_flag=True, help="Every peer in every scene, not only the fastest.")
 @click.option("--quick", is_flag=True, help="One tiny round, to see that the scenes work.")
-@click.option("--out", type=click.Path(file_okay=False, exists=True, path_type=Path))
+@click.option(
+    "--out", type=click.Path(file_okay=False, exists=True, path_type=Path), help="Save here."
+)
 @click.option("--redraw", is_flag=True, help="Only write the page and chart from saved results.")
 def main(
     names: tuple[str, ...],

@@ -28,7 +28,8 @@ class Arena:
         if link == "tls":
             return str(URL(url).with_scheme("amqps").with_port(self.node.tls_port))
         if link == "delayed":
-            return str(stack.enter_context(Proxy(url, delay=ROUND_TRIP_SECONDS / 2)).url)
+            proxy = Proxy(url, delay=ROUND_TRIP_SECONDS / 2)  # type: ignore[no-untyped-call]
+            return str(stack.enter_context(proxy).url)
         return url
 
 

@@ -13,7 +13,7 @@ PANELS = {
     "drain": ("rate", "Drain, messages a second"),
     "publish": ("rate", "Publish with confirms, messages a second"),
     "retry": ("rate", "Fail once and retry, messages a second"),
-    "backlog": ("p99", "Fresh p99 wait behind 5,000 retries, ms (less is better)"),
+    "backlog": ("p99", "Fresh p99 wait with 5,000 retrying, ms"),
 }
 COLOURS = {"ours": "#0b6bcb", "peer": "#9aa3ad", "limit": "#dde1e6"}
 
@@ -37,8 +37,9 @@ def _panel(axes: Axes, standings: Standings, metric: str, title: str) -> None:
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
-def draw(scenes: dict[str, Standings], path: Path) -> None:
+def draw(version: str, scenes: dict[str, Standings], path: Path) -> None:
     figure = Figure(figsize=(11, 6), layout="constrained", facecolor="white")
+    figure.supxlabel(f"One process each, on RabbitMQ {version}", fontsize=9, color="#555555")
     measured = [name for name in PANELS if name in scenes]
     for place, name in enumerate(measured, start=1):
         _panel(figure.add_subplot(2, 2, place), scenes[name], *PANELS[name])

@@ -49,4 +49,5 @@ def _sections(results: Results) -> Iterator[str]:
 def write(results: Results, folder: Path) -> None:
     by_hand = PAGE.read_text().partition(MARKER)[0]
     (folder / PAGE.name).write_text(by_hand + "\n\n".join([MARKER, *_sections(results)]) + "\n")
-    chart.draw(max(results["brokers"].values(), key=len), folder / CHART)
+    version, scenes = max(results["brokers"].items(), key=lambda item: len(item[1]))
+    chart.draw(version, scenes, folder / CHART)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.request import urlopen
 
 import psutil
@@ -19,7 +20,8 @@ from bench.entrants import Entrant
 from bench.job import KEY, SENT, SERIAL, Job, Letter
 from bench.probe import DONE, Probe
 from tests.support.redis_server import RedisServer
-from twopool.testing.processes import LOOPBACK, reserved_port, scratch_folder, tethered
+from twopool.runtime.tether import tethered
+from twopool.testing.processes import LOOPBACK, reserved_port, scratch_folder
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 60
@@ -70,7 +72,8 @@ class Trial:
         self._started: list[subprocess.Popen[bytes]] = []
 
     def _start_redis(self, stack: ExitStack) -> str:
-        server = RedisServer(stack.enter_context(reserved_port()), self._folder)
+        port = stack.enter_context(reserved_port())
+        server: Any = RedisServer(port, self._folder)  # type: ignore[no-untyped-call]
         server.start()
         stack.callback(server.kill)
         return str(server.url)

@@ -9,7 +9,6 @@ import sys
 from typing import Any
 
 from celery import Celery, signals
-from kombu import Exchange, Queue
 
 from bench.job import Letter, Payload, payload
 from bench.work import DownstreamError, handle, job, keep_publishing
@@ -18,10 +17,10 @@ SECOND = "second"
 
 app = Celery(broker=job.url)
 arguments = {"x-queue-type": "classic" if job.handler == "scripted" else "quorum"}
-queues = [
-    Queue(name, Exchange("tasks"), routing_key=name, queue_arguments=arguments)
+queues = {
+    name: {"exchange": name, "routing_key": name, "queue_arguments": arguments}
     for name in [*job.route_names, SECOND]
-]
+}
 app.conf.update(
     broker_transport_options={"confirm_publish": True},
     broker_use_ssl=job.url.startswith("amqps")
@@ -41,14 +40,16 @@ def run(task: Any, data: Payload) -> None:
     try:
         handle(data)
     except DownstreamError as error:
-        elsewhere = {"queue": SECOND, "routing_key": SECOND} if job.two_queues else {}
+        elsewhere = (
+            {"queue": SECOND, "exchange": SECOND, "routing_key": SECOND} if job.two_queues else {}
+        )
         raise task.retry(exc=error, countdown=job.delay, **elsewhere) from None
 
 
 @signals.worker_ready.connect  # type: ignore[untyped-decorator]
 def keep_awake(sender: Any, **_: object) -> None:
     """Its loop can fall asleep for seconds on acknowledgements that it has not sent."""
-    sender.timer.call_repeatedly(0.01, lambda: None)
+    sender.timer.call_repeatedly(0.01, sender.perform_pending_operations)
 
 
 def work(pool: str) -> None:
@@ -72,7 +73,7 @@ def work(pool: str) -> None:
 
 def sample(letter: Letter) -> None:
     with app.connection_for_write() as connection:
-        for queue in queues:
+        for queue in app.amqp.queues.values():
             queue(connection.default_channel).declare()
     for route in job.route_names:
         run.apply_async(

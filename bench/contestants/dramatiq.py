@@ -27,13 +27,12 @@ broker = (RabbitmqBroker if job.classic else QuorumBroker)(url=job.url, confirm_
 dramatiq.set_broker(broker)
 actors = [
     dramatiq.actor(
-        handle,
         actor_name=route,
         queue_name=route,
         max_retries=1000,
         min_backoff=DELAY_MS,
         max_backoff=DELAY_MS,
-    )
+    )(handle)
     for route in job.route_names
 ]
 

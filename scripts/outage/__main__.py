@@ -1,6 +1,7 @@
 """Sets the stage: a broker, a provider and a real `twopool run`, all gone again at the end."""
 
 import asyncio
+import logging
 import os
 import subprocess
 import sys
@@ -21,12 +22,13 @@ from scripts.outage.story import ROUTE, Story
 from twopool import Publisher
 from twopool.errors import TwopoolError
 from twopool.notes import Place
+from twopool.runtime.tether import tethered
 from twopool.testing.node import Node, throwaway_node
-from twopool.testing.processes import scratch_folder, tethered
+from twopool.testing.processes import scratch_folder
 from twopool.topology.names import Names
 
 TOPOLOGY = Path(__file__).parents[2] / "topology" / "notifications"
-TWOPOOL = Path(sys.executable).with_name("twopool")
+TWOPOOL = str(Path(sys.executable).with_name("twopool"))
 NAMES = Names("notifications")
 LEVELS_IN_USE = 7  # of the delay ladder: no delay here reaches 16 s
 FRAME_SECONDS = 0.25
@@ -69,7 +71,8 @@ class Worker:
 
 async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
     async def depth(name: str) -> int:
-        return (await channel.get_queue(name)).declaration_result.message_count or 0
+        queue = await channel.declare_queue(name, passive=True)
+        return queue.declaration_result.message_count or 0
 
     for place in Place:
         ledger.depths[place] = await depth(NAMES.queue(ROUTE, place))
@@ -79,7 +82,9 @@ async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
 
 async def await_worker(channel: AbstractChannel, worker: Worker) -> None:
     primary = NAMES.queue(ROUTE, Place.PRIMARY)
-    while not (await channel.get_queue(primary)).declaration_result.consumer_count:
+    while not (
+        await channel.declare_queue(primary, passive=True)
+    ).declaration_result.consumer_count:
         worker.check()
         await asyncio.sleep(0.05)
 
@@ -113,6 +118,7 @@ async def perform(
 @click.option("--outage", type=click.FloatRange(1, 30), default=14, help="Seconds; 14 if unset.")
 def main(outage: float) -> None:
     """Break a worker's e-mail provider, and watch login codes pass the backlog of receipts."""
+    logging.getLogger("aiormq").setLevel(logging.CRITICAL)  # it complains of Ctrl-C
     with ExitStack() as stack:
         console.print("Starting a private RabbitMQ...")
         node = stack.enter_context(throwaway_node())

@@ -114,5 +114,5 @@ def summary(ledger: Ledger) -> RenderableType:
         else Text(f"The counts do not agree. The broker holds {dict(+ledger.depths)}.", "bold red")
     )
     repeats = f"Delivered twice: {ledger.repeats}. Run before its time: {ledger.early}."
-    parked = "One receipt had an address that the provider refuses, so it is parked."
-    return Group("", Text(waits, "bold"), beside, "", table, "", parked, repeats, verdict)
+    refused = "One receipt had an address that the provider refuses, so it is parked."
+    return Group("", Text(waits, "bold"), beside, "", table, "", refused, repeats, verdict)
