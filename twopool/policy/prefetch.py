@@ -37,9 +37,9 @@ class Prefetch:
         self._size = 1.0
 
     def weigh(self, count: int, size: int) -> None:
-        """Large messages count at once, and are forgotten over the next thousand."""
+        """Large messages count at once, and are forgotten over the next hundred or so."""
         mean = size / count
-        self._size = max(mean, self._size + (mean - self._size) * min(count / 500, 1), 1)
+        self._size = max(mean, self._size + (mean - self._size) * min(count / 32, 1), 1)
 
     def adjust(self, aside: int, moving: int) -> int:
         """`aside` wait for their time, and `moving` for a confirm. Neither may starve the slots."""

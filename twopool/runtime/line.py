@@ -63,6 +63,14 @@ class Line:
                 self.ready.append([job])
             self.on_ready()
 
+    def hurry(self) -> None:
+        """End every wait for a window: the prefetch has no room left for such jobs."""
+        for job, timer in list(self.aside.items()):
+            if timer is not None and job.claim is not None:
+                timer.cancel()
+                job.claim.hurried = True
+                self.resume(job)
+
     def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
         runs = [*self.ready, self._buffer.items if self._buffer else [], list(self.aside)]
         removed = [job for run in runs for job in run if unwanted(job)]

@@ -34,7 +34,8 @@ class Pacer:
         size = sum([len(delivery.body) + len(delivery.properties) for delivery in deliveries])
         self._prefetch.weigh(len(deliveries), size)
 
-    def adjust(self, busy: float, backlog: bool, aside: int, moving: int) -> None:
+    def adjust(self, busy: float, backlog: bool, aside: int, moving: int) -> int:
+        """Returns the prefetch that it aims for."""
         now = self._now()
         elapsed, self._measured = now - self._measured, now
         passed = sum(self._outcomes[outcome] for outcome in _PASSED)
@@ -52,3 +53,4 @@ class Pacer:
         else:
             self._count = count
             self._feed.want(count)
+        return count

@@ -208,7 +208,10 @@ class Pool:
         if not stuck:
             aside = len(self._line.aside) + len(self._intake.paused)
             busy = self.slots.take_busy_time()
-            self._pacer.adjust(busy, bool(self._line.ready), aside, len(self._settler.moving))
+            moving = len(self._settler.moving)
+            room = self._pacer.adjust(busy, bool(self._line.ready), aside, moving)
+            if room <= self.site.concurrency + len(self._line.aside):
+                self._line.hurry()
         elif not any(feed.prefetch for feed in self.feeds):
             self.release()
 
