@@ -4,13 +4,13 @@ import pytest
 
 from tests.faults.rig import level, queue
 from tests.support import eventually
-from tests.support.nodes import save_queues
+from tests.support.nodes import QUICK_DEAD_LETTERS, save_queues
 from twopool.testing.node import throwaway_cluster
 
 
 @pytest.fixture
 def nodes():
-    with throwaway_cluster(3) as cluster:
+    with throwaway_cluster(3, advanced=QUICK_DEAD_LETTERS) as cluster:
         yield cluster
 
 
@@ -30,7 +30,7 @@ def roles(name, asked):
     return dict(row.split() for row in rows.splitlines() if " " in row)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(400)
 def test_killing_the_leader_of_the_primary_queue_then_of_a_ladder_queue_loses_nothing(
     rig, ledger, nodes
 ):
@@ -51,7 +51,7 @@ def test_killing_the_leader_of_the_primary_queue_then_of_a_ladder_queue_loses_no
         leader.kill()
 
         assert ledger.gap()
-        eventually(lambda: not ledger.gap(), timeout=240)
+        eventually(lambda: not ledger.gap(), timeout=90)
         assert roles(name, asked)[leader.name] == "false"
         leader.start()
     assert "reconnected" in worker.output

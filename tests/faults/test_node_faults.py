@@ -8,7 +8,7 @@ from pamqp.commands import Basic
 
 from tests.faults.rig import NAMESPACE, open_gate, queue
 from tests.support import eventually
-from tests.support.nodes import crash, memory_alarm
+from tests.support.nodes import QUICK_DEAD_LETTERS, crash, memory_alarm
 from twopool import Publisher
 from twopool.errors import Rejected
 from twopool.testing.node import throwaway_node
@@ -18,7 +18,7 @@ LIMIT = 2**20
 
 @pytest.fixture(scope="module")
 def node():
-    with throwaway_node(config={"max_message_size": LIMIT}) as own:
+    with throwaway_node(config={"max_message_size": LIMIT}, advanced=QUICK_DEAD_LETTERS) as own:
         yield own
 
 

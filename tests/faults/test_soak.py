@@ -14,7 +14,7 @@ import pytest
 
 from tests.faults.rig import queue
 from tests.support import eventually
-from tests.support.nodes import close_connections, crash, memory_alarm
+from tests.support.nodes import QUICK_DEAD_LETTERS, close_connections, crash, memory_alarm
 from twopool.testing.node import throwaway_node
 
 PLAIN = "[routes.work]\n[routes.idle]"
@@ -32,7 +32,7 @@ FOLDING = """
 
 @pytest.fixture
 def node():
-    with throwaway_node() as own:
+    with throwaway_node(advanced=QUICK_DEAD_LETTERS) as own:
         yield own
 
 
@@ -156,7 +156,7 @@ def test_mixed_faults_lose_nothing(
         doomed |= send_wave(rig, chance, number, size, folding)
         fault(storm)
         memory.append(storm.survivor.memory / 1e6)
-    rig.settle(timeout=240)
+    rig.settle(timeout=120)
 
     third = len(memory) // 3
     middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])

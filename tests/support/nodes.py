@@ -4,6 +4,9 @@ from contextlib import contextmanager
 
 from tests.support.waiting import eventually
 
+# A dead letter that falls due while its node boots is tried again only after 180 s by default.
+QUICK_DEAD_LETTERS = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 3000}]}]."
+
 
 def save_queues(node):
     """A node forgets a quorum queue if it is killed within about half a second of the declare."""

@@ -110,9 +110,15 @@ class Node(Endpoint):
         self._env = _environment(folder, self.name, cluster_port)
         self._server = stack.enter_context(ExitStack())
 
-    def configure(self, config: Mapping[str, object], tls: Tls | None, cookie: str) -> None:
+    def configure(
+        self, config: Mapping[str, object], advanced: str, tls: Tls | None, cookie: str
+    ) -> None:
         interface = self._host.interface
-        files = {".erlang.cookie": cookie.encode(), "plugins": b"[rabbitmq_management]."}
+        files = {
+            ".erlang.cookie": cookie.encode(),
+            "plugins": b"[rabbitmq_management].",
+            "advanced.config": advanced.encode(),
+        }
         settings: dict[str, object] = {
             "listeners.tcp.1": f"{interface}:{self.port}",
             "management.tcp.ip": interface,
@@ -202,9 +208,15 @@ def _choose_host(stack: ExitStack) -> Host:
 
 @contextmanager
 def throwaway_cluster(
-    size: int, *, config: Mapping[str, object] | None = None, tls: Tls | None = None
+    size: int,
+    *,
+    config: Mapping[str, object] | None = None,
+    advanced: str = "[].",
+    tls: Tls | None = None,
 ) -> Iterator[list[Node]]:
-    """Start `size` nodes as one cluster. `config` adds lines to their `rabbitmq.conf`.
+    """Start `size` nodes as one cluster.
+
+    `config` adds lines to their `rabbitmq.conf`, and `advanced` is their `advanced.config`.
 
     TWOPOOL_TEST_BROKER picks the broker: the path of a `rabbitmq-server`, or a container image.
     Without it, the installed server runs, or else the official image.
@@ -217,15 +229,15 @@ def throwaway_cluster(
         cookie = secrets.token_hex(16)
         for number, node in enumerate(nodes):
             peers[f"cluster_formation.classic_config.nodes.{number}"] = node.name
-            node.configure({**peers, **(config or {})}, tls, cookie)
+            node.configure({**peers, **(config or {})}, advanced, tls, cookie)
             node.start()
         yield nodes
 
 
 @contextmanager
 def throwaway_node(
-    *, config: Mapping[str, object] | None = None, tls: Tls | None = None
+    *, config: Mapping[str, object] | None = None, advanced: str = "[].", tls: Tls | None = None
 ) -> Iterator[Node]:
     """A cluster of one."""
-    with throwaway_cluster(1, config=config, tls=tls) as (node,):
+    with throwaway_cluster(1, config=config, advanced=advanced, tls=tls) as (node,):
         yield node
