@@ -5,6 +5,7 @@ import json
 import struct
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
@@ -214,8 +215,8 @@ async def test_a_fresh_success_retires_a_retry_but_not_a_copy_not_yet_due(client
         await app.publish("prices", 1)
         await finished(2, worker)
         assert [pool for pool, _ in runs] == ["primary", "primary"]
-        due = time.time() + 0.5
-        await app.publish("prices", 1, delay=0.5)
+        due = time.time() + 1
+        await app.publish("prices", 1, delay=1)
         await app.publish("prices", 1)
         await finished(4, worker)
     assert [at >= due for pool, at in runs if pool == "secondary"] == [True]
@@ -257,6 +258,25 @@ async def test_a_run_that_was_overtaken_is_followed_by_one_more(client, request,
     assert writes == ["new", "old", "new"]
 
 
+async def test_a_thread_that_outlives_its_timeout_and_its_retry_is_followed_by_a_run(client):
+    app, reads, writes = references(timeout="500ms", retry=QUICK), ["old"], []
+    let_go = threading.Event()
+
+    @app.handler("prices")
+    def copy(message):
+        value = reads.pop() if reads else "new"
+        if value == "old":
+            let_go.wait(60)
+        writes.append(value)
+
+    async with running(app) as worker:
+        await app.publish("prices", 1)
+        await finished(1, worker)
+        let_go.set()
+        await finished(2, worker)
+    assert writes == ["new", "old", "new"]
+
+
 async def test_the_survivor_takes_the_fewest_attempts(client):
     app = references(dedup=BY_SKU, buffer={"size": 2, "max_wait": "10m"})
     runs = Runs(app, "prices")
@@ -269,16 +289,16 @@ async def test_the_survivor_takes_the_fewest_attempts(client):
 
 
 async def test_a_copy_that_expires_takes_no_other_with_it(client):
-    app = references(dedup=BY_SKU, buffer={"max_wait": "600ms"})
+    app = references(dedup=BY_SKU, buffer={"size": 3, "max_wait": "10s"})
     runs = Runs(app, "prices")
     async with running(app) as worker:
         await app.publish("prices", {"sku": 1, "lasts": True})
-        await app.publish("prices", {"sku": 1}, expires=0.001)
-        await app.publish("prices", {"sku": 1}, expires=0.2)
+        await app.publish("prices", {"sku": 1}, expires=0.4)
+        await asyncio.sleep(0.45)
+        await app.publish("prices", {"sku": 2})
         await finished(3, worker)
-    assert runs[0].data["lasts"]
-    reasons = [raw.header("twopool-reason") for raw in await parked(client, "prices", 2)]
-    assert reasons == ["expired"] * 2
+    assert [run.data for run in runs] == [{"sku": 1, "lasts": True}, {"sku": 2}]
+    assert [raw.header("twopool-reason") for raw in await parked(client, "prices")] == ["expired"]
 
 
 async def test_many_expiring_copies_of_one_key_are_covered_together(client, any_store):
@@ -376,3 +396,17 @@ def test_memory_is_bounded_however_many_keys_there_are(url):
     print(report)
     assert report["ran"] == count
     assert report["peak_bytes"] < 200e6
+
+
+async def test_one_large_message_does_not_let_waiting_copies_fill_the_prefetch(client):
+    app = references(dedup=LONG)
+    runs = Runs(app, "prices")
+    async with running(app) as worker:
+        await fill(client, "prices", range(200))
+        await runs.reach(200)
+        await fill(client, "prices", range(100))
+        await soon(lambda: waiting(worker) == 100)
+        await fill(client, "prices", [b"x" * 8_000_000])
+        await soon(lambda: worker.pools[0].feeds[0].prefetch < 100)
+        await fill(client, "prices", [*range(100, 200), "new"])
+        await soon(lambda: any(run.body == b'"new"' for run in runs))

@@ -204,7 +204,7 @@ def explore(examples, **more):
 
 
 def test_every_copy_has_one_outcome_and_the_last_write_is_the_newest():
-    explore(300)
+    explore(1000)
 
 
 def cover_by_end_time(patch):
