@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -94,12 +96,19 @@ def command(
             bind = Bind(exchange=str(exchange), key="#" if key is None else key)
             subject = Subject.exchange(bind, question.kind, sources)
         trace = asyncio.run(capture(load_settings(url=url), subject, seconds, Steps()))
+    if save:
+        with _writing(save):
+            traces.save(trace, save)
     report = Report.of(trace, question, Steps())
     if as_json:
         print_json(report.as_json())
     else:
         analyze_output.show_report(report)
-    _write(report, save, plot)
+    if plot:
+        from twopool.operate.analysis.plot import draw
+
+        with _writing(plot):
+            draw(report, safe(trace.heading.source), plot)
 
 
 def _duration(option: str, text: str, most: float) -> float:
@@ -122,13 +131,9 @@ def _check_outputs(save: Path | None, plot: Path | None) -> None:
             raise ConfigError(f"cannot write {path}: its folder is missing, or is not yours")
 
 
-def _write(report: Report, save: Path | None, plot: Path | None) -> None:
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        if save:
-            traces.save(report.trace, save)
-        if plot:
-            from twopool.operate.analysis.plot import draw
-
-            draw(report, safe(report.trace.heading.source), plot)
+        yield
     except OSError as error:
-        raise TwopoolError(f"cannot write {error.filename or save}: {error.strerror}") from None
+        raise TwopoolError(f"cannot write {path}: {error.strerror}") from None

@@ -49,7 +49,8 @@ class Report:
 
     def notes(self) -> list[str]:
         if not self.trace:
-            return ["No message came. On a direct exchange, --key must be the exact routing key."]
+            hint = " On a direct exchange, --key must be the exact routing key."
+            return ["No message came." + ("" if self.trace.heading.route else hint)]
         return [*self._about_the_trace(), *self._about_the_advice()]
 
     def _about_the_trace(self) -> Iterator[str]:
