@@ -63,6 +63,9 @@ class Retry(Exception):
     With `count=False` the run spends no attempt.
     """
 
+    after: float | None = None
+    count = True
+
     def __init__(self, after: float | timedelta | None = None, *, count: bool = True) -> None:
         super().__init__("the handler asked for a retry")
         self.after = None if after is None else seconds("after", after)

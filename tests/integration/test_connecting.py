@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
@@ -57,6 +59,7 @@ async def test_bad_forms_fail_clearly_and_show_no_password(secure, caplog):
         ("amqps://{login}@{tls}/?cafile={ca}/wrong.pem", AccessRefused, "is not trusted"),
         ("amqps://{login}@{tls}/", AccessRefused, "is not trusted"),
         ("amqps://{login}@{tls}/?cafile={ca}/none.pem", AccessRefused, "does not exist"),
+        ("amqps://{login}@{tls}/?cafile=/dev/null", AccessRefused, "is not usable"),
         ("amqps://{login}@{plain}/?cafile={ca}/right.pem", Unavailable, "TLS"),
         ("amqp://{login}@{tls}/", Unavailable, "cannot reach"),
         ("amqp://{login}x@{plain}/", AccessRefused, "refused the login"),
@@ -114,3 +117,15 @@ async def test_acks_written_just_before_a_close_are_not_dropped(client, url):
             subscription.ack(delivery.tag)
         await subscription.close()
     assert await soon(lambda: client.count("inbox")) == 1
+
+
+async def test_connecting_needs_none_of_the_threads_that_handlers_may_fill(secure):
+    loop, done = asyncio.get_running_loop(), threading.Event()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    loop.run_in_executor(None, done.wait)
+    url = "amqps://{login}@{tls}/?cafile={ca}/right.pem".format(login=LOGIN, **secure)
+    try:
+        async with Rabbit(parse_urls(url)).session("test") as session:
+            assert await session.has_exchange("amq.topic")
+    finally:
+        done.set()

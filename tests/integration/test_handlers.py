@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tests.support import soon
 from tests.support.embedded import QUICK, Runs, parked, running, shop
-from twopool import AccessRefused, App, Config, ConfigError, Message, Router
+from twopool import AccessRefused, App, Config, ConfigError, Message, Retry, Router
 
 
 class Email(BaseModel):
@@ -189,3 +189,30 @@ async def test_an_embedded_worker_that_cannot_start_raises_on_entry(url):
     with pytest.raises(AccessRefused, match="vhost"):
         async with app.running():
             pytest.fail("entered")
+
+
+async def test_an_async_handler_behind_a_plain_decorator_is_cancelled_at_its_timeout(client):
+    app, cancelled = shop(emails={"timeout": "500ms", "retry": {"attempts": 1}}), asyncio.Event()
+
+    async def send(message):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    app.handler("emails")(lambda message: send(message))
+    async with running(app):
+        await app.publish("emails", 1)
+        await soon(cancelled.is_set)
+
+
+async def test_a_users_own_kind_of_retry_need_not_call_its_base(client):
+    class Busy(Retry):
+        def __init__(self): ...
+
+    app = shop(emails={"retry": QUICK})
+    runs = Runs(app, "emails", Busy())
+    async with running(app):
+        await app.publish("emails", 1)
+        await parked(client, "emails")
+    assert len(runs) == 3

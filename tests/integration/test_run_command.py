@@ -85,3 +85,30 @@ def test_a_second_signal_stops_at_once_and_loses_nothing(spawn, client):
     worker.wait_for("stopping")
     assert worker.stop() == 1
     eventually(lambda: client.count("shop.emails.primary") == 1)
+
+
+def test_a_process_that_a_handler_forks_dies_of_its_signal(spawn, client, write):
+    forking = """
+        import multiprocessing, time
+        from twopool import App
+
+        app = App()
+
+        @app.handler("emails")
+        def send(message):
+            fork = multiprocessing.get_context("fork")
+            born = fork.Event()
+            child = fork.Process(target=lambda: (born.set(), time.sleep(600)))
+            child.start()
+            born.wait()
+            child.terminate()
+            child.join()
+            print("exit code", child.exitcode, flush=True)
+    """
+    write("forking.py", forking)
+    worker = spawn("run", "forking:app")
+    worker.wait_for("ready")
+    client.publish("shop", "emails", 0)
+    worker.wait_for("exit code")
+    assert "exit code -15" in worker.output
+    assert worker.stop() == 0

@@ -89,3 +89,18 @@ async def test_any_producer_schedules_by_header(client):
     for run in runs:
         assert run.at >= now + run.data
         assert (run.pool, run.attempt, run.routing_key) == ("secondary", 1, "emails")
+
+
+async def test_an_expiry_is_judged_by_the_demote_after_that_the_queue_really_has(client):
+    before = shop(emails={"primary": {"demote_after": "100ms"}})
+    Runs(before, "emails")
+    async with running(before):
+        pass
+    client.publish("shop", "emails", 1, expiration="3600000")
+    await soon(lambda: client.count("shop.emails.secondary"))
+
+    after = shop(emails={})
+    runs = Runs(after, "emails")
+    async with running(after):
+        await soon(lambda: runs or client.count("shop.emails.parked"))
+    assert [run.pool for run in runs] == ["secondary"]

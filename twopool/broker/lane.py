@@ -8,9 +8,10 @@ import asyncio
 import time
 from typing import Any, Protocol
 
-from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
+from aiormq.connection import TransportFactory
 from yarl import URL
 
+from twopool.broker.dial import dial
 from twopool.wire import frames
 from twopool.wire.frames import Blocked, Closed, Delivery, Signal
 from twopool.wire.tables import Malformed
@@ -37,9 +38,7 @@ class Lane(TransportFactory, asyncio.Protocol):
     async def create(
         self, url: URL, **kwargs: Any
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        # A custom factory replaces aiormq's own choice of TLS, so it must make that choice.
-        factory = TCPTransportFactory() if url.scheme == "amqp" else TLSTransportFactory()
-        reader, writer = await factory.create(url, **kwargs)
+        reader, writer = await dial(url)
         client = writer.transport.get_protocol()
         assert isinstance(client, asyncio.Protocol)
         self._transport, self._client = writer.transport, client

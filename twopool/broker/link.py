@@ -2,8 +2,6 @@
 
 import asyncio
 import itertools
-import os
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Self
@@ -13,12 +11,15 @@ import aiormq
 from aiormq.abc import AbstractChannel, AbstractConnection
 from yarl import URL
 
+from twopool.broker.backoff import log
+from twopool.broker.diagnosis import diagnose
+from twopool.broker.dial import CONNECT_TIMEOUT
 from twopool.broker.lane import Lane
 from twopool.config import describe
-from twopool.errors import AccessRefused, BrokerError, Rejected, Unavailable
+from twopool.errors import BrokerError, Rejected, Unavailable
+from twopool.wire.frames import FRAME_MAX
 
 HEARTBEAT = 7  # aiormq gives up on a silent peer after 3.5 periods and 3 s: within 30 s
-CONNECT_TIMEOUT = 5
 REQUEST_TIMEOUT = 30
 CLOSE_TIMEOUT = 1
 
@@ -60,13 +61,16 @@ class Link:
         try:
             await connection.connect(CONNECT_TIMEOUT)
         except BaseException as error:
-            fault = _why_not(url, lane, error)
+            fault = diagnose(url, lane.closed, error)
             lane.abort("the handshake failed")
             if isinstance(error, Exception) or not _is_being_cancelled():
                 raise fault from None
             raise
         assert connection.transport is not None
-        return cls(url, lane, connection.transport.connection)
+        link = cls(url, lane, connection.transport.connection)
+        if link.frame_max < FRAME_MAX:
+            log.warning("the broker's frame_max is lowered: large headers may not be retried")
+        return link
 
     @property
     def is_open(self) -> bool:
@@ -119,29 +123,3 @@ class Link:
 def _is_being_cancelled() -> bool:
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
-
-
-def _why_not(url: URL, lane: Lane, error: BaseException) -> Unavailable:
-    broker = f"the broker at {describe(url)}"
-    cause = error.__cause__ or error
-    if lane.closed and lane.closed.code == 403:
-        return AccessRefused(f"{broker} refused the login: check the user and the password")
-    if lane.closed and lane.closed.code == 530:
-        return AccessRefused(f"{broker} refused the vhost: {lane.closed.text}")
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        return AccessRefused(f"the certificate of {broker} is not trusted: {cause.verify_message}")
-    if isinstance(cause, ssl.SSLError) and "CERTIFICATE" in str(cause.reason):
-        return AccessRefused(f"{broker} wants a client certificate: check certfile and keyfile")
-    if isinstance(cause, ssl.SSLError):
-        return Unavailable(f"TLS with {broker} failed ({cause.reason}): is that a TLS port?")
-    if isinstance(cause, FileNotFoundError):
-        return AccessRefused(f"a certificate file named in the URL of {broker} does not exist")
-    if isinstance(error, TimeoutError):
-        why = f"no answer in {CONNECT_TIMEOUT} s"
-    elif lane.closed:
-        why = lane.closed.text
-    elif isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.errno > 0:
-        why = os.strerror(cause.errno)
-    else:
-        why = str(cause) or type(cause).__name__
-    return Unavailable(f"cannot reach {broker}{' over TLS' * (url.scheme == 'amqps')}: {why}")

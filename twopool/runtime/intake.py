@@ -83,7 +83,7 @@ class Intake:
         if job.envelope is None:
             demotable = job.place is Place.SECONDARY
             job.envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
-        demote_after = self._site.route.primary.demote_after
+        demote_after = self._site.shared.upkeep.demote_after[self._site.name]
         verdict = admit(job.envelope, job.place, self._clock.unix_ms(), demote_after)
         if isinstance(verdict, Move):
             self._send_on(job, verdict, first_look)

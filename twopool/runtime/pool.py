@@ -119,12 +119,12 @@ class Pool:
             self._settler.release(job)
 
     def release_running(self) -> None:
-        for run in self.slots.give_up(math.inf, cancel=True):
+        for run in self.slots.give_up(math.inf):
             for job in run.jobs:
                 self._settler.release(job)
 
     def close(self) -> None:
-        self.slots.give_up(math.inf, cancel=True)  # so that no cancelled run counts as a failure
+        self.slots.give_up(math.inf)  # so that no cancelled run counts as a failure
         self.slots.close()
         if self._gate is not None:
             self._gate.close()
@@ -174,7 +174,8 @@ class Pool:
     def _time_out(self, now: float) -> None:
         timeout = self.site.route.timeout
         # A thread cannot be cancelled: its slot waits for it, out of the way.
-        for run in self.slots.give_up(now - timeout, cancel=self._threads is None):
+        in_threads = self._threads.waiting if self._threads else ()
+        for run in self.slots.give_up(now - timeout, in_threads):
             error = TimeoutError(f"the handler took longer than {timeout:g} s")
             self.runner.conclude(run, error)
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from contextvars import copy_context
 
 from twopool.runtime.job import Job
@@ -70,7 +70,7 @@ class Slots:
                 self.tasks[self.spawn(self._serve(slot))] = slot
         self._loop.call_soon(self._wake_more)
 
-    def give_up(self, began_before: float, *, cancel: bool) -> list[Run]:
+    def give_up(self, began_before: float, uncancellable: Container[object] = ()) -> list[Run]:
         """Take these runs from their slots, and replace the slots. The caller settles the runs."""
         runs = []
         for task, slot in list(self.tasks.items()):
@@ -80,7 +80,7 @@ class Slots:
                 del self.tasks[task]
                 self.overrun.add(task)
                 self._count_active(-1)
-                if cancel:
+                if task not in uncancellable:
                     task.cancel()
         return runs
 

@@ -72,6 +72,14 @@ def _handle_stop_signals(grace: float, *, supervised: bool) -> None:
 
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
+    os.register_at_fork(after_in_child=_restore_signals)
+
+
+def _restore_signals() -> None:
+    """A process that a handler forks is not the worker, and must die when it is told to."""
+    signal.set_wakeup_fd(-1)
+    for number in (*STOP_SIGNALS, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _interrupt_overdue_handlers(worker: Worker) -> None:

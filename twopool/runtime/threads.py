@@ -19,6 +19,7 @@ _Call = tuple[asyncio.Future[_Result], contextvars.Context, Any]
 
 class Threads:
     def __init__(self, function: Callable[[Any], object], name: str) -> None:
+        self.waiting: set[object] = set()  # tasks whose run is in a thread, beyond cancelling
         self._loop = asyncio.get_running_loop()
         self._function = function
         self._name = name
@@ -34,7 +35,12 @@ class Threads:
             self._threads += 1
         self._running += 1
         self._calls.put((future, contextvars.copy_context(), argument))
-        value, error = await future
+        task = asyncio.current_task()
+        self.waiting.add(task)
+        try:
+            value, error = await future
+        finally:
+            self.waiting.remove(task)
         if error is not None:
             raise error
         if value is not None and inspect.isawaitable(value):

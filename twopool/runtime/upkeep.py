@@ -8,7 +8,13 @@ from twopool.broker.port import Admin
 from twopool.config import Config
 from twopool.errors import BrokerError, Rejected, TopologyError, TwopoolError
 from twopool.notes import Place
-from twopool.topology.declare import NotReady, ensure_route, ensure_shared, is_migrating
+from twopool.topology.declare import (
+    NotReady,
+    demote_after_in_force,
+    ensure_route,
+    ensure_shared,
+    is_migrating,
+)
 from twopool.topology.names import Names
 
 log = logging.getLogger("twopool.worker")
@@ -19,12 +25,15 @@ SHORTEST_GAP, LONGEST_GAP = 1, 5
 class Upkeep:
     def __init__(self, admin: Admin, config: Config, *, declare: bool) -> None:
         self.unready: dict[str, str] = {}  # each route, and why
+        self.demote_after = {name: r.primary.demote_after for name, r in config.routes.items()}
         self._admin = admin
         self._config = config
         self._names = Names(config.namespace)
         self._declare = declare
         self._suspected: set[str] = set()
         self._requested = asyncio.Event()
+        self._checking = asyncio.Lock()
+        self._clear_until: dict[str, float] = {}
         self._warned: set[str] = set()
 
     async def start(self) -> None:
@@ -54,8 +63,14 @@ class Upkeep:
             self._requested.set()
 
     async def check_may_consume(self, route: str) -> None:
-        if await is_migrating(self._admin, self._names, route):
-            raise NotReady(f"route {route} is being migrated")
+        """The usual answer costs a channel, so a route's feeds share one, and routes take turns."""
+        async with self._checking:
+            now = asyncio.get_running_loop().time()
+            if now < self._clear_until.get(route, 0):
+                return
+            if await is_migrating(self._admin, self._names, route):
+                raise NotReady(f"route {route} is being migrated")
+            self._clear_until[route] = now + SHORTEST_GAP
 
     async def run(self) -> None:
         while True:
@@ -76,10 +91,11 @@ class Upkeep:
             await asyncio.sleep(SHORTEST_GAP)
 
     async def _ensure(self, name: str, tolerated: type[TopologyError]) -> None:
+        about = (self._admin, self._names, name, self._config.routes[name])
         try:
-            for text in await ensure_route(
-                self._admin, self._names, name, self._config.routes[name]
-            ):
+            warnings = await ensure_route(*about)
+            self.demote_after[name] = await demote_after_in_force(*about)
+            for text in warnings:
                 self._warn(text)
         except tolerated as fault:
             self.unready[name] = str(fault)

@@ -1,6 +1,6 @@
 """Declaring what is missing, as a worker does when it starts or repairs. Nothing is deleted."""
 
-from twopool.broker.port import Admin, Binding
+from twopool.broker.port import Admin, Binding, Queue
 from twopool.config import Route
 from twopool.errors import TopologyError
 from twopool.notes import Place
@@ -38,6 +38,19 @@ async def ensure_route(admin: Admin, names: Names, name: str, route: Route) -> l
             warnings.append(f"{conflict}; for the new demote_after to apply, {MIGRATE}")
     await _subscribe(admin, name, plan.subscriptions(names, name, route))
     return warnings
+
+
+async def demote_after_in_force(
+    admin: Admin, names: Names, name: str, route: Route
+) -> float | None:
+    """Until a change is migrated, the primary queue keeps the TTL that it was made with."""
+    primary = names.queue(name, Place.PRIMARY)
+    for item in plan.for_route(names, name, route):
+        is_primary = isinstance(item, Queue) and item.name == primary
+        if is_primary and (conflict := await declare_or_compare(admin, item)):
+            current = conflict.differences[0].current
+            return None if current is None else int(str(current)) / 1000
+    return route.primary.demote_after
 
 
 async def is_migrating(admin: Admin, names: Names, route: str) -> bool:

@@ -1,0 +1,43 @@
+"""Why a connection could not be opened, in words that say what to check and hold no secret."""
+
+import os
+import ssl
+
+from yarl import URL
+
+from twopool.broker.dial import CONNECT_TIMEOUT
+from twopool.config import describe
+from twopool.errors import AccessRefused, Unavailable
+from twopool.wire.frames import Closed
+
+
+def diagnose(url: URL, closed: Closed | None, error: BaseException) -> Unavailable:
+    broker = f"the broker at {describe(url)}"
+    cause = error.__cause__ or error
+    if closed and closed.code == 403:
+        return AccessRefused(f"{broker} refused the login: check the user and the password")
+    if closed and closed.code == 530:
+        return AccessRefused(f"{broker} refused the vhost: {closed.text}")
+    if isinstance(cause, ssl.SSLError):
+        return _tls_fault(broker, cause)
+    if isinstance(cause, FileNotFoundError):
+        return AccessRefused(f"a certificate file named in the URL of {broker} does not exist")
+    if isinstance(error, TimeoutError):
+        why = f"no answer in {CONNECT_TIMEOUT} s"
+    elif closed:
+        why = closed.text
+    elif isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.errno > 0:
+        why = os.strerror(cause.errno)
+    else:
+        why = str(cause) or type(cause).__name__
+    return Unavailable(f"cannot reach {broker}{' over TLS' * (url.scheme == 'amqps')}: {why}")
+
+
+def _tls_fault(broker: str, error: ssl.SSLError) -> Unavailable:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return AccessRefused(f"the certificate of {broker} is not trusted: {error.verify_message}")
+    if "[X509" in str(error) or "PEM lib" in str(error):
+        return AccessRefused(f"a certificate file named in the URL of {broker} is not usable")
+    if "CERTIFICATE" in str(error):
+        return AccessRefused(f"{broker} wants a client certificate: check certfile and keyfile")
+    return Unavailable(f"TLS with {broker} failed: is that a TLS port? {error}")

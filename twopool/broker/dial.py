@@ -1,0 +1,40 @@
+"""Opening the socket to a broker, over TCP or TLS."""
+
+import asyncio
+import socket
+import ssl
+import threading
+from concurrent.futures import Future
+
+from yarl import URL
+
+CONNECT_TIMEOUT = 5
+
+_Dialled = tuple[socket.socket, ssl.SSLContext | None]
+
+
+async def dial(url: URL) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    # Names and certificates need a thread. Handlers that hang may have filled the loop's own.
+    result: Future[_Dialled] = Future()
+    threading.Thread(target=_connect, args=(url, result), name="twopool dial", daemon=True).start()
+    sock, context = await asyncio.wrap_future(result)
+    host = url.host if context else None
+    return await asyncio.open_connection(sock=sock, ssl=context, server_hostname=host)
+
+
+def _connect(url: URL, result: Future[_Dialled]) -> None:
+    if result.set_running_or_notify_cancel():
+        try:
+            context = None if url.scheme == "amqp" else _verifying_context(url)
+            sock = socket.create_connection((url.host, url.port or 0), CONNECT_TIMEOUT)
+            result.set_result((sock, context))
+        except Exception as error:
+            result.set_exception(error)
+
+
+def _verifying_context(url: URL) -> ssl.SSLContext:
+    files = url.query
+    context = ssl.create_default_context(cafile=files.get("cafile"), capath=files.get("capath"))
+    if "certfile" in files:
+        context.load_cert_chain(files["certfile"], files.get("keyfile"))
+    return context
