@@ -19,7 +19,7 @@ from tests.support.commands import ROOT
 from tests.support.embedded import QUICK, Runs, parked, running, shop
 from twopool import App, Config, Park
 from twopool.runtime import gate
-from twopool.stores.memory import MOST_RECORDS
+from twopool.stores.memory import KEPT
 
 BY_SKU = {"key": "json:sku"}
 LONG = {"window": "10m"}
@@ -390,7 +390,7 @@ async def test_no_update_is_lost_when_redis_dies_and_returns(client, shared_stor
 
 @pytest.mark.timeout(sized(180, 1800))
 def test_memory_is_bounded_however_many_keys_there_are(url):
-    count = sized(MOST_RECORDS + 50_000, 10_000_000)
+    count = sized(2 * KEPT + 1, 10_000_000)
     command = [sys.executable, "-m", "tests.support.endless", str(count)]
     report = json.loads(subprocess.check_output(command, cwd=ROOT))
     print(report)

@@ -139,8 +139,8 @@ async def test_callers_at_once_each_get_their_own_answers(store):
 
 
 async def test_memory_forgets_the_key_that_was_used_least_recently():
-    store = MemoryStore(Clock(), most_records=2)
-    for key in (b"a", b"b", b"a", b"c"):
+    store = MemoryStore(Clock(), kept=2)
+    for key in (b"a", b"b", b"c", b"a", b"d"):
         await run(store, key=key)
     verdicts = await store.begin([long_ago(b"a"), long_ago(b"b")], PLAIN)
     assert list(map(type, verdicts)) == [Covered, Ticket]
