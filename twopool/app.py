@@ -137,7 +137,7 @@ class App(Router, Publisher):
 
     def worker(self, routes: Iterable[str], options: Options) -> Worker:
         """A worker for these routes, or for all. It is checked, but not started."""
-        chosen = list(routes)
+        chosen = [routes] if isinstance(routes, str) else list(routes)
         config = self.config.only(chosen) if chosen else self.config
         dedup_url = self.settings.dedup_url
         store = open_store(dedup_url.get_secret_value() if dedup_url else None, self.clock)

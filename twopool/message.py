@@ -136,3 +136,12 @@ class Message(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<Message {self.message_id!r} attempt {self.attempt}, {len(self.body)} bytes>"
+
+
+def decodes(message: Message[Any]) -> bool:
+    """Whether its body fits its type. If not, the message has failed."""
+    try:
+        _ = message.data
+    except BaseException as error:  # a model's validators are the user's code
+        message.fail(error)
+    return message.failure is None

@@ -6,9 +6,9 @@ from tests.faults.rig import open_gate, queue
 from tests.support import eventually
 
 
-def restart_until_settled(rig):
+def restart_until_settled(rig, most=10):
     """Be the supervisor. Returns the number of crashes."""
-    for crashes in range(11):
+    for crashes in range(most + 1):
         worker = rig.start()
         eventually(lambda worker=worker: not worker.alive or not rig.gap())
         if worker.alive:
@@ -31,6 +31,16 @@ def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_not(
     assert 1 <= crashes <= 10
     assert list(ledger.parked) == [culprit]
     assert ledger.parked[culprit].header("twopool-reason") == "crashed"
+
+
+def test_a_suspect_is_not_blamed_for_the_crashes_of_several_later_messages(rig, ledger):
+    rig.configure()
+    orders = [{"do": "crash"} if n % 100 == 50 else {"sleep": 0.02} for n in range(300)]
+    culprits = rig.send_all(orders)[50::100]
+
+    restart_until_settled(rig, most=30)
+
+    assert set(ledger.parked) == set(culprits)
 
 
 def test_messages_returned_twice_run_one_at_a_time_in_the_secondary_pool(rig, ledger):

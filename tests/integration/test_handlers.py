@@ -216,3 +216,16 @@ async def test_a_users_own_kind_of_retry_need_not_call_its_base(client):
         await app.publish("emails", 1)
         await parked(client, "emails")
     assert len(runs) == 3
+
+
+async def test_an_invalid_body_does_not_stand_for_a_valid_copy(client):
+    app, got = shop(emails={"dedup": {"key": "json:to"}, "buffer": {"max_wait": 0.5}}), []
+
+    @app.handler("emails")
+    async def send(message: Message[Email]):
+        got.append(message.data)
+
+    async with running(app):
+        await app.publish_many("emails", [{"to": "a", "age": 3}, {"to": "a"}])
+        await parked(client, "emails")
+        await soon(lambda: got == [Email(to="a", age=3)])

@@ -10,6 +10,7 @@ from pamqp.commands import Exchange
 
 from tests.support import eventually, fields
 from twopool import ConfigError, OutcomeUnknown, Publisher, Unavailable, Unroutable
+from twopool.config import Schedule
 
 
 @pytest.fixture
@@ -165,3 +166,17 @@ def test_publishers_that_are_made_and_dropped_leak_no_socket(publisher, client):
         Publisher("shop", timeout=30).publish_sync("emails", number)
     eventually(lambda: len(os.listdir("/dev/fd")) <= files)
     assert client.count("inbox") == 6
+
+
+async def test_the_connection_stays_open_until_the_last_block_that_uses_it_ends(publisher, client):
+    async with publisher:
+        async with publisher:
+            bulk = asyncio.create_task(publisher.publish_many("emails", range(3000)))
+            await asyncio.sleep(0)
+        assert await bulk == client.count("inbox") == 3000
+
+
+@pytest.mark.parametrize("item", ["text", b"bytes", {"a": 1}, Schedule()])
+async def test_one_item_is_not_taken_for_many(publisher, item):
+    with pytest.raises(ConfigError, match="many items"):
+        await publisher.publish_many("emails", item)

@@ -3,7 +3,7 @@ import pytest
 from twopool.envelope import Demotion, Envelope
 from twopool.notes import Notes, Place, Reason
 from twopool.policy import moves
-from twopool.policy.admission import admit
+from twopool.policy.admission import admit, with_absolute_times
 from twopool.wire.properties import Properties
 
 NOW = 1_000_000
@@ -11,7 +11,8 @@ NOW = 1_000_000
 
 def arrive(place=Place.PRIMARY, notes=None, demote_after=None, **facts):
     envelope = Envelope(Properties(), b"", Notes(**notes or {}), **facts)
-    return admit(envelope, place, NOW, demote_after)
+    envelope.notes = with_absolute_times(envelope, NOW, demote_after)
+    return admit(envelope, place, NOW)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ class Fleet(RuleBasedStateMachine):
         self.now += 1
         copy, worker = self.queued.pop(pick % len(self.queued)), worker % 2 if self.shared else 0
         envelope = Envelope(Properties(), b"", copy.notes, returns=copy.returns)
-        notes = admit(envelope, copy.pool, self.now, None)
+        notes = admit(envelope, copy.pool, self.now)
         if isinstance(notes, Move):
             self.move(copy, notes)
             return

@@ -3,6 +3,7 @@
 import os
 import ssl
 
+from aiormq import AuthenticationError
 from yarl import URL
 
 from twopool.broker.dial import CONNECT_TIMEOUT
@@ -18,6 +19,8 @@ def diagnose(url: URL, closed: Closed | None, error: BaseException) -> Unavailab
         return AccessRefused(f"{broker} refused the login: check the user and the password")
     if closed and closed.code == 530:
         return AccessRefused(f"{broker} refused the vhost: {closed.text}")
+    if isinstance(error, AuthenticationError):
+        return AccessRefused(f"{broker} does not offer the login mechanism in the URL's auth=")
     if isinstance(cause, ssl.SSLError):
         return _tls_fault(broker, cause)
     if isinstance(cause, FileNotFoundError):

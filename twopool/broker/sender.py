@@ -37,7 +37,7 @@ class RabbitSender:
         self._pending: deque[Outgoing] = deque()  # all that is not done, oldest first
         self._channel: Confirms | None = None
         self._opening: asyncio.Task[None] | None = None
-        self._flushing = False
+        self._flushing = self._is_closed = False
         self._timer: asyncio.TimerHandle | None = None
         self._ticks = 0
         self._trouble = _SILENT
@@ -50,6 +50,9 @@ class RabbitSender:
 
     def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> asyncio.Future[None]:
         future = self._loop.create_future()
+        if self._is_closed:
+            future.set_exception(Unavailable("the publisher was closed"))
+            return future
         message = Outgoing(frames.address(exchange, key), properties, body, future)
         if self._timeout is not None:
             message.deadline = self._ticks + 1 + self._timeout / TICK
@@ -70,6 +73,8 @@ class RabbitSender:
 
     async def _look_for(self, queue: str) -> None:
         while True:
+            if self._is_closed:
+                raise Unavailable("the publisher was closed")
             try:
                 found = await self._session.has_queue(queue)
                 break
@@ -90,8 +95,8 @@ class RabbitSender:
         for cancellable in (self._opening, self._timer, *self._retiring.values()):
             if cancellable is not None:
                 cancellable.cancel()
-        self._opening = self._loop.create_task(self._session.close())  # and so nothing reopens
-        await self._opening
+        self._is_closed = True
+        await self._session.close()
 
     def _enqueue(self, message: Outgoing) -> None:
         self._waiting.append(message)
@@ -109,7 +114,7 @@ class RabbitSender:
         _drop_done(self._waiting)
         channel, waiting, parts = self._channel, self._waiting, []
         if channel is None:
-            if waiting and self._opening is None:
+            if waiting and self._opening is None and not self._is_closed:
                 self._opening = self._loop.create_task(self._open())
             return
         self._report_block(channel.blocked)

@@ -11,11 +11,9 @@ CRASHES_TO_PARK = 3
 _TIMES = ("due", "delay", "expires")
 
 
-def admit(
-    envelope: Envelope, place: Place, now_ms: int, demote_after: float | None
-) -> Notes | Move:
-    """The notes to run it with, or the move to make instead."""
-    notes = with_absolute_times(envelope, now_ms, demote_after)
+def admit(envelope: Envelope, place: Place, now_ms: int) -> Notes | Move:
+    """The notes to run it with, or the move to make instead. Its times must be absolute."""
+    notes = envelope.notes
     for name in envelope.nonsense:
         if name in _TIMES:  # running it anyway might be too early, or too late
             error = f"{header_name(name)} is not a number of milliseconds"

@@ -1,8 +1,10 @@
 """`Publisher`: every way to publish, for async and for blocking callers."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self, Unpack
+
+from pydantic import BaseModel
 
 from twopool.broker.port import Broker, Sender
 from twopool.broker.rabbit import Rabbit
@@ -16,6 +18,8 @@ from twopool.publisher.bulk import send_all
 from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
+
+_ONE_ITEM = (str, bytes, bytearray, Mapping, BaseModel)  # iterable, but surely a mistake
 
 
 class Publisher:
@@ -56,7 +60,7 @@ class Publisher:
         """Returns how many, once all are confirmed. An error says how many were, in `published`."""
         if options.get("message_id") is not None:
             raise ConfigError("publish_many gives each message its own message_id")
-        if isinstance(items, str | bytes | dict):
+        if isinstance(items, _ONE_ITEM):
             raise ConfigError(f"publish_many takes many items, not one {type(items).__name__}")
         draft = Draft(self._names, route, options, self.clock)
         sender = self._sender()
@@ -74,14 +78,15 @@ class Publisher:
         self, route: str, items: Iterable[object], **options: Unpack[Options]
     ) -> int:
         # A lazy query must run in the caller's thread.
-        listed = items if isinstance(items, str | bytes | dict) else list(items)
+        listed = items if isinstance(items, _ONE_ITEM) else list(items)
         return background.run(self.publish_many(route, listed, **options))
 
     async def __aenter__(self) -> Self:
+        self._senders.hold()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        await self._senders.let_go()
 
     async def close(self) -> None:
         """Wait for what is in flight on this event loop, and close its connection."""

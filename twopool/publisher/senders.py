@@ -1,6 +1,7 @@
 """A publisher's connections: one for each event loop, outliving neither the loop nor its owner."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +14,17 @@ _keepers: set[asyncio.Task[None]] = set()
 class Senders:
     def __init__(self) -> None:
         self._open: dict[asyncio.AbstractEventLoop, tuple[Sender, asyncio.Task[None]]] = {}
+        self._holders: Counter[asyncio.AbstractEventLoop] = Counter()
+
+    def hold(self) -> None:
+        self._holders[asyncio.get_running_loop()] += 1
+
+    async def let_go(self) -> None:
+        """The last holder on this loop closes its connection."""
+        loop = asyncio.get_running_loop()
+        self._holders -= Counter([loop])
+        if loop not in self._holders:
+            await self.close()
 
     def get(self, make: Callable[[], Sender]) -> Sender:
         loop = asyncio.get_running_loop()

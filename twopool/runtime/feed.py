@@ -23,7 +23,8 @@ class Feed:
         on_loss: Callable[[], None],
     ) -> None:
         self.prefetch = 0  # as the broker has it; 0 while there is no consumer
-        self._wanted = 1
+        self.is_attached = False  # consuming, or able to and not asked to
+        self._wanted = 0
         self._site = site
         self._place = place
         self._queue = site.shared.names.queue(site.name, place)
@@ -61,10 +62,11 @@ class Feed:
                     await subscription.set_prefetch(wanted)
                     self.prefetch = wanted
                 else:
+                    self.is_attached = True
                     await self._changed.wait()
             log.warning("lost queue %s: %s", self._queue, subscription.ended.result())
         finally:
-            self._subscription, self.prefetch = None, 0
+            self._subscription, self.prefetch, self.is_attached = None, 0, False
             await subscription.close()
 
     def _ended(self, _: object) -> None:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from twopool.broker.port import Subscription
 from twopool.config import Kind
 from twopool.envelope import Envelope, is_plain
-from twopool.message import Decoder, Message
+from twopool.message import Decoder, Message, decode_json, decodes
 from twopool.notes import Place
 from twopool.policy import dedup, ladder
-from twopool.policy.admission import admit
+from twopool.policy.admission import admit, with_absolute_times
 from twopool.policy.dedup import Claim, Stamp
 from twopool.policy.keys import key_reader
 from twopool.policy.moves import Move, Outcome
@@ -25,6 +26,7 @@ from twopool.wire.frames import Delivery
 log = logging.getLogger("twopool.worker")
 
 LONGEST_PAUSE = 1.0
+_TURN_MS = 2000  # how long a suspect waits in the ladder while another route tries one
 _BETWEEN_CHECKS = 16  # jobs admitted between two looks at the clock
 
 
@@ -61,6 +63,7 @@ class Intake:
         removed = [job for job in (*self._inbox, *self.paused) if unwanted(job)]
         self._inbox = deque(job for job in self._inbox if not unwanted(job))
         for job in removed:
+            self._open(job)  # its release may need a copy
             if timer := self.paused.pop(job, None):
                 timer.cancel()
         return removed
@@ -79,59 +82,55 @@ class Intake:
             self._turn.then(self._drain)
         self._line.on_ready()
 
-    def _examine(self, job: Job, *, first_look: bool) -> None:
+    def _open(self, job: Job) -> Envelope:
         if job.envelope is None:
             demotable = job.place is Place.SECONDARY
-            job.envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
-        demote_after = self._site.shared.upkeep.demote_after[self._site.name]
-        verdict = admit(job.envelope, job.place, self._clock.unix_ms(), demote_after)
+            envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
+            demote_after = self._site.shared.upkeep.demote_after[self._site.name]
+            envelope.notes = with_absolute_times(envelope, self._clock.unix_ms(), demote_after)
+            job.envelope = envelope
+        return job.envelope
+
+    def _examine(self, job: Job, *, first_look: bool) -> None:
+        envelope = self._open(job)
+        verdict = admit(envelope, job.place, self._clock.unix_ms())
         if isinstance(verdict, Move):
             self._send_on(job, verdict, first_look)
-        elif job.place is not Place.SUSPECT or self._may_try_suspect(job, bool(verdict.crashes)):
-            job.envelope.notes = verdict
+        elif verdict.crashes and not self._site.shared.quarantine.enter(job):
+            self._settler.move(job, Move(Outcome.SUSPECTED, Place.SECONDARY, verdict, _TURN_MS))
+        else:
+            envelope.notes = verdict
             if verdict.key is not None and self._read_key is None:
                 self._warn_once("gets messages with a twopool-key, but does not fold")
             self._accept(job)
 
     def _send_on(self, job: Job, move: Move, first_look: bool) -> None:
-        if move.outcome is Outcome.SUSPECTED:
-            self._site.shared.quarantine.stir(self._clock.monotonic())
-        if move.delay_ms and job.place is not Place.PRIMARY and first_look:
+        shared = self._site.shared
+        if move.outcome is Outcome.SUSPECTED and not move.notes.crashes:
+            shared.quarantine.stir()
+        if move.delay_ms and first_look and job.delivery.exchange == shared.names.dlx:
             # Early: clocks differ, or a level is missing. Going straight back could be a hot loop.
             if move.delay_ms > ladder.TICK_MS:
-                self._site.shared.upkeep.request(self._site.name)
-            job.open().notes = move.notes
-            self._pause(job, min(move.delay_ms / 1000, LONGEST_PAUSE))
+                shared.upkeep.request(self._site.name)
+            seconds = min(move.delay_ms / 1000, LONGEST_PAUSE) + 0.002
+            self.paused[job] = self._loop.call_later(seconds, self._look_again, job)
         else:
             self._settler.move(job, move)
 
-    def _may_try_suspect(self, job: Job, has_crashed: bool) -> bool:
-        quarantine = self._site.shared.quarantine
-        if has_crashed and not quarantine.enter(job):
-            notes = job.notes._replace(crashes=(job.notes.crashes or 0) + job.open().returns)
-            self._settler.move(job, Move(Outcome.SUSPECTED, Place.SECONDARY, notes, 2000))
-            return False
-        if (wait := quarantine.calm_in(self._clock.monotonic())) > 0:
-            self._pause(job, wait)
-        return wait <= 0
-
-    def _pause(self, job: Job, seconds: float) -> None:
-        def look_again() -> None:
-            del self.paused[job]
-            self._examine(job, first_look=False)
-            self._line.on_ready()
-
-        self.paused[job] = self._loop.call_later(seconds + 0.002, look_again)
+    def _look_again(self, job: Job) -> None:
+        del self.paused[job]
+        self._examine(job, first_look=False)
+        self._line.on_ready()
 
     def _accept(self, job: Job) -> None:
         if self._read_key is not None:
             site, envelope = self._site, job.envelope
-            key = self._read_key(
-                Message(job.delivery, envelope, site.pool, site.shared.state, self._decode)
-            )
+            message: Message[Any]
+            message = Message(job.delivery, envelope, site.pool, site.shared.state, self._decode)
+            key = self._read_key(message)
             if key is None or (envelope is not None and "key" in envelope.nonsense):
                 self._warn_once("cannot read the key of a message: such messages run unfolded")
-            else:
+            elif self._decode is decode_json or decodes(message):  # or it could oust a valid copy
                 job.claim = self._claim(job, self._scope + key)
         self._line.add(job)
 

@@ -38,6 +38,7 @@ class Reports:
         self.sending = self.sending or asyncio.create_task(self._send_all())
 
     async def _send_all(self) -> None:
+        await asyncio.sleep(0)  # an eager task would end before `add` has noted it
         try:
             while self._waiting:
                 await self._send()

@@ -86,10 +86,12 @@ class Pool:
         self._ticker: asyncio.Handle | None = None
         self._swept = -math.inf
         self._was_stuck = False
+        shared.quarantine.listeners.append(self._follow_quarantine)
 
     @property
     def is_attached(self) -> bool:
-        return all(feed.prefetch for feed in self.feeds)
+        takes_work = self.slots.is_open and not self.is_stuck
+        return takes_work and all(feed.is_attached for feed in self.feeds)
 
     @property
     def is_stuck(self) -> bool:
@@ -163,11 +165,14 @@ class Pool:
     def _tick(self) -> None:
         """All that depends on time passing. It runs only while the pool holds something."""
         now = self._now()
-        self._time_out(now)
-        if self.slots.is_open:
-            self._limit_waiting(now)
-            self._follow_capacity()
-            self._dispatch()
+        try:
+            self._time_out(now)
+            if self.slots.is_open:
+                self._limit_waiting(now)
+                self._follow_capacity()
+                self._dispatch()
+        except Exception as fault:
+            self.site.shared.on_fault(fault)
         is_idle = not (any(feed.held for feed in self.feeds) or self.is_running or self._was_stuck)
         self._ticker = None if is_idle else self._loop.call_later(TICK, self._tick)
 
@@ -204,8 +209,7 @@ class Pool:
                 self.site.handler.name,
             )
         self._was_stuck = stuck
-        for feed in self.feeds if stuck else self.feeds[1:]:
-            feed.want(0 if stuck else 1)
+        self._follow_quarantine()
         if not stuck:
             aside = len(self._line.aside) + len(self._intake.paused)
             busy = self.slots.take_busy_time()
@@ -213,8 +217,15 @@ class Pool:
             room = self._pacer.adjust(busy, bool(self._line.ready), aside, moving)
             if room <= self.site.concurrency + len(self._line.aside):
                 self._line.hurry()
-        elif not any(feed.prefetch for feed in self.feeds):
-            self.release()
+        else:
+            self.feeds[0].want(0)
+            if not any(feed.prefetch for feed in self.feeds):
+                self.release()
+
+    def _follow_quarantine(self) -> None:
+        may_try = self.site.shared.quarantine.is_calm and self.slots.is_open and not self.is_stuck
+        for suspects in self.feeds[1:]:
+            suspects.want(1 if may_try else 0)
 
 
 def _is_lost(job: Job) -> bool:

@@ -1,6 +1,7 @@
-"""Keeping suspects apart across routes, so that a crash is held against the right message."""
+"""When a suspect may be in hand. Any crash meanwhile is held against it."""
 
-import math
+import asyncio
+from collections.abc import Callable
 
 from twopool.runtime.job import Job
 
@@ -9,16 +10,20 @@ CALM = 1.0  # seconds
 
 class Quarantine:
     def __init__(self) -> None:
-        self._stirred = -math.inf
+        self.is_calm = False
+        self.listeners: list[Callable[[], None]] = []
+        self._timer: asyncio.TimerHandle | None = None
         self._holder: Job | None = None
 
-    def stir(self, now: float) -> None:
-        """Deliveries are on their way to a suspect queue, or may be."""
-        self._stirred = now
+    def stir(self) -> None:
+        """The worker has just started, or is sending deliveries to a suspect queue.
 
-    def calm_in(self, now: float) -> float:
-        """A crash before those moves are acknowledged would leave two of each."""
-        return self._stirred + CALM - now
+        Another message may be about to crash it, and a crash now would leave two of each.
+        """
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(CALM, self._become, True)
+        self._become(False)
 
     def enter(self, job: Job) -> bool:
         """Of the suspects that a crash already counts against, one is in hand at a time."""
@@ -27,3 +32,9 @@ class Quarantine:
             return False
         self._holder = job
         return True
+
+    def _become(self, calm: bool) -> None:
+        if calm != self.is_calm:
+            self.is_calm = calm
+            for listener in self.listeners:
+                listener()

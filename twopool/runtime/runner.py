@@ -9,7 +9,7 @@ from typing import Any
 
 from twopool.clock import Clock
 from twopool.config import Schedule
-from twopool.message import Decoder, Message, decode_json
+from twopool.message import Decoder, Message, decode_json, decodes
 from twopool.notes import Place, Reason
 from twopool.observe.meter import Meter
 from twopool.policy import moves, retry
@@ -64,7 +64,7 @@ class Runner:
 
         messages = list(map(self._message, jobs))
         slot.run = run = Run(jobs, messages, permit, self.clock.monotonic())
-        valid = messages if self.decode is decode_json else list(filter(_decodes, messages))
+        valid = messages if self.decode is decode_json else list(filter(decodes, messages))
         error = None
         try:
             if valid:
@@ -133,14 +133,6 @@ class Runner:
         for job, (_, again) in endings.items():
             if again and (job.notes.attempts or 0) < last:
                 self.settler.move(job, moves.rerun(job.notes._replace(attempts=last), self.pool))
-
-
-def _decodes(message: Message[Any]) -> bool:
-    try:
-        _ = message.data
-    except BaseException as error:  # a model's validators are the user's code
-        message.fail(error)
-    return message.failure is None
 
 
 def _failures(run: Run, error: BaseException | None) -> dict[Job, Failure]:

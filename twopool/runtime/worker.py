@@ -106,7 +106,7 @@ class Worker:
                 park_hooks=self.park_hooks,
                 on_fault=self._fail,
             )
-            shared.quarantine.stir(shared.clock.monotonic())
+            shared.quarantine.stir()
             self._build_pools(shared)
             stack.enter_context(self.watchdog)
             stack.push_async_callback(self._close, tasks)
