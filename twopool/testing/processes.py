@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from twopool.runtime.tether import if_orphaned
-from twopool.runtime.tether import tethered as tethered
 
 LOOPBACK = "127.0.0.1"
 
