@@ -36,9 +36,11 @@ def _project(write):
         ("handlers:app --route email", 2, "emails"),
         ("handlers:app --primary 2 --secondary 3", 2, "should not exceed"),
         ("handlers:app --no-declare", 3, "run `twopool declare`"),
-        ("handlers:worker", 2, "no twopool App named 'worker'"),
+        ("handlers:worker", 2, "no twopool App named 'worker'; did you mean 'app'?"),
         ("broken:app", 2, "No module named 'missing_library'"),
-        ("nowhere:app", 2, "cannot import nowhere"),
+        ("nowhere:app", 2, "cannot import nowhere: it is neither installed nor in the working"),
+        ("../handlers.py", 2, "under the working folder, as in handlers:app"),
+        (":app", 2, "under the working folder, as in handlers:app"),
     ],
 )
 def test_a_worker_that_cannot_start_says_why_in_one_line(

@@ -33,7 +33,13 @@ from twopool.runtime.worker import POOLS, Options
     help="Run N workers, and restart any that ends.",
 )
 @click.option("--http", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz.")
-@click.option("--grace", default="25s", show_default=True, help="Time to finish when stopped.")
+@click.option(
+    "--grace",
+    metavar="DURATION",
+    default="25s",
+    show_default=True,
+    help="Time to finish when stopped.",
+)
 @click.option("--no-declare", is_flag=True, help="Neither declare nor repair the topology.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]")
 @click.option(
@@ -58,7 +64,10 @@ def command(
     config_path: Path | None,
     url: str | None,
 ) -> None:
-    """Run the worker for the App named APP in MODULE. It declares what is missing first."""
+    """Run the worker for the App named APP in MODULE. It declares what is missing first.
+
+    MODULE is installed, or under the working folder. APP is `app` unless given.
+    """
     uplink, seconds = Uplink.inherited(), parse_duration(grace)
     address = None if http is None or uplink else Address.parse(http)
     if processes and not uplink:

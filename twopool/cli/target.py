@@ -4,28 +4,46 @@ import importlib
 import os
 import sys
 import traceback
+from types import ModuleType
 
 from twopool.app import App
 from twopool.errors import ConfigError, TwopoolError
 
 
 def load_app(target: str) -> App:
-    module_name, _, name = target.partition(":")
-    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
-    sys.path.insert(0, os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except TwopoolError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}{_where(error)}"
-        raise ConfigError(f"cannot import {module_name}: {cause}") from None
-    app = getattr(module, name or "app", None)
+    path, _, name = target.partition(":")
+    module, name = _import(_module_name(path)), name or "app"
+    app = getattr(module, name, None)
     if not isinstance(app, App):
-        raise ConfigError(f"module {module_name} has no twopool App named {name or 'app'!r}")
+        others = [key for key, value in vars(module).items() if isinstance(value, App)]
+        hint = f"; did you mean {others[0]!r}?" if others else ""
+        raise ConfigError(f"module {module.__name__} has no twopool App named {name!r}{hint}")
     return app
 
 
-def _where(error: Exception) -> str:
+def _module_name(path: str) -> str:
+    name = path.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not all(name.split(".")):
+        raise ConfigError(
+            f"cannot import {path!r}: name a module that is installed or under the working folder, "
+            "as in handlers:app"
+        )
+    return name
+
+
+def _import(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except TwopoolError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"cannot import {name}: {_cause(name, error)}") from None
+
+
+def _cause(name: str, error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+        return f"it is neither installed nor in the working folder, {os.getcwd()}"
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return "" if "importlib" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
+    where = "" if "importlib" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{where}"
