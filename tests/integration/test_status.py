@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import socket
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.integration.operating import declare, twopool
 from tests.support import eventually
 from tests.support.embedded import running
 from tests.support.proxy import Proxy
+from tests.support.waiting import PATIENCE
 from twopool import App
 
 
@@ -81,3 +83,12 @@ def test_a_watch_outlasts_a_lost_broker(client, spawn, url):
         watch.wait_for('"stray": 1')
         watch.signal(signal.SIGINT)
         assert watch.wait() == 0
+
+
+def test_one_that_is_interrupted_before_it_has_an_answer_fails(spawn):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        status = spawn("status", "--url", f"amqp://127.0.0.1:{silent.getsockname()[1]}/")
+        with silent.accept()[0]:
+            status.signal(signal.SIGINT)
+            assert status.wait() == 1

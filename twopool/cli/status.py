@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -48,8 +47,11 @@ def command(watch: bool, config_path: Path | None, url: str | None, as_json: boo
             else:
                 show(_picture(await read_status(live)))
 
-    with suppress(KeyboardInterrupt):
+    try:
         asyncio.run(run())
+    except KeyboardInterrupt:
+        if not watch:  # Ctrl-C is how a watch ends
+            raise
 
 
 async def _samples(live: LiveNamespace) -> AsyncIterator[Status | BrokerError]:
