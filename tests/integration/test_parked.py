@@ -258,3 +258,12 @@ def test_purge_asks_and_spares_what_was_parked_meanwhile(park, client, answer, l
     os.close(keyboard)
     os.close(terminal)
     assert numbers(client, PARKED) == left
+
+
+def test_an_export_into_a_closed_pipe_fails_quietly_and_removes_nothing(park, client):
+    park(range(3))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with tethered([TWOPOOL, "parked", "export", "orders"], **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
+    eventually(lambda: client.count(PARKED) == 3)

@@ -1,10 +1,13 @@
+import errno
 import json
+import os
 import re
 import subprocess
 import sys
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import jsonschema
 import pytest
@@ -58,6 +61,13 @@ def test_a_fault_is_one_line_with_its_escape_codes_shown(write):
     assert (result.exit_code, result.stdout) == (2, "")
     assert result.stderr.count("\n") == 1
     assert r"\x1b[2J\n" in result.stderr
+
+
+def test_a_full_disk_is_one_line():
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with patch("click.echo", side_effect=full):
+        result = twopool("schema")
+    assert (result.exit_code, result.stderr) == (1, f"Error: cannot write: {full.strerror}\n")
 
 
 def test_text_keeps_its_letters_and_loses_its_control_characters():

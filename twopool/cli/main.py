@@ -1,5 +1,6 @@
 """The `twopool` command. A subcommand's module is imported only when it runs."""
 
+import errno
 import importlib
 import logging
 from typing import Any
@@ -43,6 +44,10 @@ class LazyGroup(click.Group):
         except TwopoolError as error:
             click.echo(f"Error: {safe(str(error))}", err=True)
             ctx.exit(error.exit_status)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise click.ClickException(f"cannot write: {error.strerror}") from None
 
 
 @click.group(

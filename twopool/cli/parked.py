@@ -134,6 +134,8 @@ def export(request: Request, as_json: bool) -> None:
     try:
         count = request.run(lambda parked: parked.export(sys.stdout.buffer))
         sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise  # as after `| head`: click exits with status 1, and says nothing
     except OSError as error:
         raise TwopoolError(f"the export is incomplete: {error.strerror}") from None
     told = f"Exported {count:,} message(s). They are still parked."
