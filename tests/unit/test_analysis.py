@@ -183,7 +183,7 @@ def test_any_trace_is_printed_and_drawn(messages):
         (["--plot", "plot.png"], "plot extra"),
         (["--plot", "plot.gif"], ".svg or .png"),
         (["--save", "no/folder"], "cannot write"),
-        (["--by", "sku"], "json:PATH"),
+        (["--by", "sku"], "--by = 'sku': choose from body"),
         (["--for", "0s"], "above zero"),
         (["prices"], "one of ROUTE"),
     ],

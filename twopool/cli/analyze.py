@@ -22,6 +22,7 @@ from twopool.config import (
     load_settings,
     parse_duration,
 )
+from twopool.config.section import BadSetting
 from twopool.errors import ConfigError, TwopoolError
 from twopool.extras import needs_extra
 from twopool.operate.analysis import trace as traces
@@ -44,7 +45,13 @@ _SOURCES = "body, message_id, routing_key, header:NAME or json:PATH"
 @click.option("--kind", type=click.Choice([*map(str, Kind)]), help="What a message means.")
 @click.option("--cost", metavar="DURATION", help="How long one call of the handler takes.")
 @click.option("--batch", is_flag=True, help="The handler takes batches; --cost is for a batch.")
-@click.option("--max-delay", default="1s", show_default=True, help="The longest wait to advise.")
+@click.option(
+    "--max-delay",
+    metavar="DURATION",
+    default="1s",
+    show_default=True,
+    help="The longest wait to advise.",
+)
 @click.option("--plot", type=_FILE, help="Draw it, as .svg or .png.")
 @config_option
 @url_option
@@ -89,7 +96,7 @@ def command(
         trace = traces.load(saved)
     else:
         seconds = _duration("--for", span or "60s", traces.LONGEST_SECONDS)
-        sources = Dedup(key=by).key
+        sources = _sources(by)
         if route is not None:
             subject = Subject.route(load_config(config_path), route, question.kind, sources)
         else:
@@ -109,6 +116,13 @@ def command(
 
         with _writing(plot):
             draw(report, safe(trace.heading.source), plot)
+
+
+def _sources(by: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return Dedup(key=by).key
+    except BadSetting as error:
+        raise ConfigError(f"--by{error.problem}") from None
 
 
 def _duration(option: str, text: str, most: float) -> float:

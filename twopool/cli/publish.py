@@ -63,6 +63,8 @@ def command(
 
     Lines from `twopool parked export` go back as the messages that they hold.
     """
+    if delay and at:
+        raise click.UsageError("give --delay or --at, not both")
     options = Options(
         delay=None if delay is None else parse_duration(delay),
         at=None if at is None else parse_time(at),
