@@ -91,6 +91,8 @@ def test_choosing_routes_guesses_a_typo():
     ("line", "words"),
     [
         ('timout = "5s"', "routes.emails.timout: unknown key; did you mean 'timeout'?"),
+        ("concurrency = 2", "unknown key; did you mean 'primary.concurrency'?"),
+        ("attempts = 2", "unknown key; did you mean 'retry.attempts'?"),
         ("retry.atempts = 2", "retry.atempts: unknown key; did you mean 'attempts'?"),
         ('timeout = "5 secs"', "routes.emails.timeout = '5 secs': write a duration"),
         ("timeout = 0", "timeout = 0: should be at least 1ms"),

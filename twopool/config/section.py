@@ -2,10 +2,11 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from twopool.errors import ConfigError
@@ -51,7 +52,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(known)}"
 
 
-def _explain(error: ErrorDetails, keys: Iterable[str]) -> BadSetting:
+def _suggest_key(key: str, fields: Mapping[str, FieldInfo]) -> str:
+    """A key may be spelt right, and belong one table further down."""
+    for name, field in fields.items():
+        if key in getattr(field.annotation, "model_fields", ()):
+            return f"did you mean '{name}.{key}'?"
+    return suggest(key, fields)
+
+
+def _explain(error: ErrorDetails, fields: Mapping[str, FieldInfo]) -> BadSetting:
     path = tuple(key for key in error["loc"] if key != "[key]")
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, BadSetting):
@@ -60,6 +69,6 @@ def _explain(error: ErrorDetails, keys: Iterable[str]) -> BadSetting:
         return BadSetting(path, " is required")
     if error["type"] == "extra_forbidden":
         # The value is left out: a key such as `url` or `password` would bring a secret with it.
-        return BadSetting(path, f": unknown key; {suggest(str(path[-1]), keys)}")
+        return BadSetting(path, f": unknown key; {_suggest_key(str(path[-1]), fields)}")
     rule = cause or _PLAINER.get(error["type"]) or error["msg"].removeprefix("Input ")
     return BadSetting(path, f" = {_brief.repr(error['input'])}: {rule}")
