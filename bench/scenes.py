@@ -49,7 +49,9 @@ def _retry_every(delay: str) -> str:
 
 
 def _folding(key: str) -> dict[str, object]:
-    toml = f'kind = "reference"\n{_BUFFER}\ndedup = {{ key = "{key}" }}'
+    # Folded copies are counted when their survivor runs, so a long wait would start the clock late.
+    buffer = 'buffer = { size = 500, max_wait = "20ms" }'
+    toml = f'kind = "reference"\n{buffer}\ndedup = {{ key = "{key}" }}'
     return {"handler": "folded", "toml": toml}
 
 

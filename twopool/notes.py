@@ -110,6 +110,8 @@ def number(value: object) -> int | None:
 
 
 def _read_number(raw: bytes) -> int | None:
+    if raw[:1] == b"l" and (own := int.from_bytes(raw[1:])) <= LARGEST_NUMBER:
+        return own  # as twopool writes them
     return number(tables.read(raw))
 
 

@@ -1,6 +1,6 @@
 """What follows a failed run: another one, later, or the parked queue."""
 
-import traceback
+from contextlib import suppress
 from typing import NamedTuple
 
 from twopool.config import Schedule
@@ -52,8 +52,12 @@ def after_failure(
 def describe(error: BaseException) -> str:
     if isinstance(error, Retry) and error.__cause__ is not None:
         error = error.__cause__
-    lines = traceback.format_exception_only(error)  # safe where `str(error)` itself raises
-    return "".join(lines).strip().removeprefix("twopool.errors.")
+    kind = type(error)
+    is_known = kind.__module__ in ("builtins", "__main__", Retry.__module__)
+    name = kind.__qualname__ if is_known else f"{kind.__module__}.{kind.__qualname__}"
+    with suppress(Exception):  # an error's own `__str__` may raise
+        return f"{name}: {error}".removesuffix(": ")
+    return name
 
 
 def _is_counted(error: BaseException) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import TypeVar
 
+import uvloop
+
 from twopool.publisher.senders import close_all
 
 T = TypeVar("T")
@@ -21,7 +23,7 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 def run(work: Coroutine[None, None, T]) -> T:
     with _lock:
         if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            loop = _loops[os.getpid()] = uvloop.new_event_loop()
             threading.Thread(target=loop.run_forever, name="twopool publisher", daemon=True).start()
     return asyncio.run_coroutine_threadsafe(work, _loops[os.getpid()]).result()
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 from twopool.broker.port import Sender
 from twopool.errors import TwopoolError
+from twopool.publisher.draft import Sealed
 
 MOST_IN_FLIGHT = 1000
 MOST_BYTES_IN_FLIGHT = 8 << 20
 LONGEST_GATHER = 0.1  # nothing is written while a slow iterator has the loop
 
 
-async def send_all(sender: Sender, messages: Iterable[tuple[str, str, bytes, bytes]]) -> int:
+async def send_all(sender: Sender, messages: Iterable[Sealed]) -> int:
     """Keep a bounded number in flight, so that any amount takes the same memory."""
     flight: deque[tuple[asyncio.Future[None], int]] = deque()
     published = size = 0

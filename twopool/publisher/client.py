@@ -68,7 +68,7 @@ class Publisher:
             await sender.require(self._names.queue(route, Place.SECONDARY))
         with tracing.publishing(route) as trace:
             draft.carry(trace)
-            return await send_all(sender, (draft.message(data)[1] for data in items))
+            return await send_all(sender, draft.messages(items))
 
     def publish_sync(self, route: str, data: object, **options: Unpack[Options]) -> str:
         """`publish` for blocking code. Safe in any thread, and after a fork."""

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict
 
@@ -19,6 +19,8 @@ from twopool.wire import tables
 from twopool.wire.properties import Properties
 
 _TEXT_PROPERTIES = ("message_id", "correlation_id", "content_type", "content_encoding", "type")
+
+Sealed = tuple[str, str, bytes, bytes]  # exchange, routing key, properties, body
 
 
 class Options(TypedDict, total=False):
@@ -50,7 +52,7 @@ class Draft:
         self._names = names
         self._route = route
         self._clock = clock
-        self._notes = Notes(sent=clock.unix_ms())
+        self._notes = Notes()
         self._place = Place.PRIMARY
         self._fields: dict[str, bytes] = {}
         self._headers: list[tables.Entry] = []
@@ -58,18 +60,32 @@ class Draft:
             self._read_schedule(options)
             self._read_properties(options)
 
-    def message(self, data: object) -> tuple[str, tuple[str, str, bytes, bytes]]:
-        """Its id, and the exchange, key, properties and body to send."""
-        body, content_type = _serialize(data)
-        fields = {"content_type": content_type, "message_id": os.urandom(16).hex().encode()}
-        fields |= self._fields
+    def message(self, data: object) -> tuple[str, Sealed]:
+        """Its id, and what to send."""
+        return self._message(*_serialize(data))
+
+    def _message(self, body: bytes, content_type: bytes) -> tuple[str, Sealed]:
         now = self._clock.unix_ms()
-        if self._notes.sent != now:
-            self._notes = self._notes._replace(sent=now)
-        envelope = Envelope(Properties(fields, self._headers), body, self._notes)
+        fields = {"content_type": content_type, "message_id": _new_id()} | self._fields
+        notes = self._notes._replace(sent=now)
+        envelope = Envelope(Properties(fields, self._headers), body, notes)
         return tables.text(fields["message_id"]), self._seal(envelope, now)
 
-    def again(self, old: Envelope) -> tuple[str, str, bytes, bytes]:
+    def messages(self, items: Iterable[object]) -> Iterator[Sealed]:
+        """Those made in one millisecond differ only in id and body, so most need no sealing."""
+        made = None
+        for data in items:
+            body, content_type = _serialize(data)
+            if made != (now := (self._clock.unix_ms(), content_type)):
+                first_id, sealed = self._message(body, content_type)
+                exchange, key, properties, sealed_body = sealed
+                made = now if len(sealed_body) == len(body) else None  # or else it is packed
+                before, _, after = properties.rpartition(first_id.encode())
+                yield sealed
+            else:
+                yield exchange, key, before + _new_id() + after, body
+
+    def again(self, old: Envelope) -> Sealed:
         """A message that was sent before. It keeps its bytes and origin, and loses its history."""
         now, own, replaced = self._clock.unix_ms(), self._notes, dict(self._headers)
         headers = [entry for entry in old.properties.headers if entry[0] not in replaced]
@@ -78,7 +94,7 @@ class Draft:
         notes = old.notes.afresh()._replace(sent=now, due=own.due, expires=expires, key=key)
         return self._seal(Envelope(properties, old.body, notes), now)
 
-    def _seal(self, envelope: Envelope, now_ms: int) -> tuple[str, str, bytes, bytes]:
+    def _seal(self, envelope: Envelope, now_ms: int) -> Sealed:
         notes = envelope.notes
         delay_ms = 0 if notes.due is None else moves.schedule(notes, now_ms).delay_ms
         exchange, key, levels = self._names.target(self._route, self._place, delay_ms)
@@ -134,6 +150,10 @@ class Draft:
             tables.join(self._headers)
         except (AttributeError, TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"headers= cannot be sent: {error}") from None
+
+
+def _new_id() -> bytes:
+    return os.urandom(16).hex().encode()
 
 
 def _text(name: str, value: object, longest: int) -> bytes:
