@@ -1,8 +1,10 @@
 import signal
+import time
 
 import pytest
 
 from tests.support import eventually
+from twopool.runtime.standalone import ECHO
 
 HANDLERS = """
     import asyncio
@@ -85,6 +87,7 @@ def test_a_second_signal_stops_at_once_and_loses_nothing(spawn, client):
     worker.wait_for("began")
     worker.signal(signal.SIGTERM)
     worker.wait_for("stopping")
+    time.sleep(2 * ECHO)
     assert worker.stop() == 1
     eventually(lambda: client.count("shop.emails.primary") == 1)
 

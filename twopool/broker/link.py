@@ -48,6 +48,7 @@ class Link:
     def __init__(self, url: URL, lane: Lane, client: AbstractConnection) -> None:
         self.url = url
         self.lane = lane
+        self.is_clustered = False  # as far as the list of URLs tells
         self.frame_max = client.connection_tune.frame_max or 2**31
         self._client = client
         # aiormq would reuse a closed channel's number at once, maybe before the broker frees it.

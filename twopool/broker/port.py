@@ -62,6 +62,9 @@ class Subscription(Protocol):
     def nack(self, tag: int, *, requeue: bool) -> None:
         """Unless it is requeued, the broker moves it one queue towards the parked one."""
 
+    def has_stranded(self, tag: int) -> bool:
+        """Whether it has ended, and the broker may not deliver this one again soon."""
+
     async def close(self) -> None: ...
 
 

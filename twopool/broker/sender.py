@@ -217,7 +217,8 @@ class RabbitSender:
 
 def _refusal(closed: Closed) -> BrokerError:
     if closed.code == 404:
-        return Unroutable(f"{closed.text}: check the namespace, and run `twopool declare`")
+        missing = closed.text.removeprefix("NOT_FOUND - ")
+        return Unroutable(f"{missing}: check the namespace, and run `twopool declare`")
     return Rejected(closed.text, closed.code)
 
 

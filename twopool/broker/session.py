@@ -64,6 +64,7 @@ class RabbitSession:
                 self.reconnects += 1
                 log.info("reconnected to %s (%s)", describe(link.url), self._name)
             self._spare.clear()
+            link.is_clustered = len(self._urls) > 1
             return link
         refused = all(isinstance(fault, AccessRefused) for fault in faults)
         raise (AccessRefused if refused else Unavailable)("; ".join(sorted(map(str, faults))))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from contextlib import suppress
 
 from aiormq.abc import AbstractChannel
@@ -15,6 +16,10 @@ from twopool.wire.frames import Closed, Delivery, Signal
 # A channel keeps back the acks for a quorum queue past the first 32 in flight, and drops them if
 # it closes. Only cancelling a consumer flushes them.
 SAFE_ACKS = 24
+
+# Each write of acks is an entry in the queue's log. Under a deep prefetch, a few wait for company.
+DEEP = 256
+LINGER = 0.005
 
 
 class RabbitSubscription:
@@ -30,7 +35,9 @@ class RabbitSubscription:
         self._acks = Acks(channel.number)
         self._done: list[int] = []
         self._acks_since_cancel = 0
-        self._switching = False
+        self._cancelled_up_to: float = 0
+        self._switching = self._node_may_be_dead = False
+        self._worth_a_write = 1
         self._consumer: str | None = None
         self._consumers = (f"twopool-{count}" for count in itertools.count(1))
         link.lane.listeners[channel.number] = self
@@ -45,6 +52,7 @@ class RabbitSubscription:
         old, self._consumer = self._consumer, next(self._consumers) if count else None
         # An ack would send more to the old one, and its cancel returns what is on the way.
         self._switching = True
+        self._worth_a_write = max(1, count // 16) if count >= DEEP else 1
         try:
             async with self._link.requests():
                 if self._consumer is not None:
@@ -53,19 +61,27 @@ class RabbitSubscription:
                         self._queue, _never_called, consumer_tag=self._consumer
                     )
                 if old is not None:
+                    self._cancelled_up_to = math.inf
                     await self._channel.basic_cancel(old)
+                    self._cancelled_up_to = self._acks.newest
                     self._acks_since_cancel = 0
         finally:
             self._switching = False
             self._flush()
 
     def ack(self, tag: int) -> None:
-        if not self._done:
-            self._loop.call_soon(self._flush)
         self._done.append(tag)
+        if len(self._done) == self._worth_a_write:
+            self._loop.call_soon(self._flush)
+        elif len(self._done) == 1:
+            self._loop.call_later(LINGER, self._flush)
 
     def nack(self, tag: int, *, requeue: bool) -> None:
         self._write(self._acks.nack(tag, requeue=requeue))
+
+    def has_stranded(self, tag: int) -> bool:
+        """A cluster keeps what a cancelled consumer on a dead node held, until an election."""
+        return self._node_may_be_dead and tag <= self._cancelled_up_to
 
     async def close(self) -> None:
         self._flush()
@@ -85,6 +101,7 @@ class RabbitSubscription:
 
     def on_signal(self, signal: Signal) -> None:
         if isinstance(signal, Closed):
+            self._node_may_be_dead = self._link.is_clustered and signal.code == 0
             self._end(signal.text)
 
     def _flush(self) -> None:

@@ -53,9 +53,11 @@ def rerun(notes: Notes, pool: Place) -> Move:
 
 def release(notes: Notes, place: Place, returns: int) -> Move | None:
     """A copy, where one more return by the broker would look like a crash. Otherwise none."""
-    if place is Place.SUSPECT or returns:
-        return Move(Outcome.RELEASED, place, notes._replace(stamp=None))
-    return None
+    return put_back(notes, place) if place is Place.SUSPECT or returns else None
+
+
+def put_back(notes: Notes, place: Place) -> Move:
+    return Move(Outcome.RELEASED, place, notes._replace(stamp=None))
 
 
 def has_expired(notes: Notes, now_ms: int) -> bool:

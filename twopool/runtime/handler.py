@@ -58,5 +58,7 @@ class Handler:
         return signature.parameters[first].annotation
 
     def _wrong_parameter(self) -> ConfigError:
-        wanted = "list[Message] or list[Message[T]]" if self.batch else "Message or Message[T]"
+        wanted = (
+            "list[Message]" if self.batch else "Message; a list needs @batch"
+        )
         return ConfigError(f"{self.name} must take one argument, a {wanted}")

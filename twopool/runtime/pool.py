@@ -146,8 +146,8 @@ class Pool:
 
     def _forget_lost(self) -> None:
         """The broker delivers them again, and the new deliveries must not fold into the old."""
-        self._intake.remove(_is_lost)
-        self._line.remove(_is_lost)
+        for job in self._intake.remove(_is_lost) + self._line.remove(_is_lost):
+            self._settler.lost(job)
         self._settler.abandon()
 
     def _dispatch(self) -> None:

@@ -57,6 +57,11 @@ class Settler:
             job.source.nack(job.delivery.tag, requeue=True)
             self._outcomes[Outcome.RELEASED] += 1
 
+    def lost(self, job: Job) -> None:
+        """Its channel is gone. The broker delivers it again, or else a copy stands in."""
+        if job.source.has_stranded(job.delivery.tag):
+            self.move(job, moves.put_back(job.notes, job.place))
+
     def move(self, job: Job, move: Move, pause: float = FIRST_PAUSE) -> None:
         if _is_moot(job, move):
             self.moving.pop(job, None)
@@ -92,4 +97,5 @@ class Settler:
 
 def _is_moot(job: Job, move: Move) -> bool:
     """The broker delivers it again anyway. But that run may be over, so a rerun is still due."""
-    return job.source.ended.done() and move.outcome is not Outcome.RERUN
+    comes_back = job.source.ended.done() and not job.source.has_stranded(job.delivery.tag)
+    return comes_back and move.outcome is not Outcome.RERUN

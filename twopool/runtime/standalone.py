@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from twopool.runtime.worker import STEP, Worker
 log = logging.getLogger("twopool.worker")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+ECHO = 0.05  # `timeout` and its like signal a process, and then its group
 
 
 class LoopBlocked(BaseException):
@@ -45,6 +47,7 @@ def run_until_signalled(
             uplink.keep_reporting(partial(vitals.read, worker))
         _interrupt_overdue_handlers(worker)
         gc.freeze()  # so that no collection walks the imported modules while a message waits
+        gc.set_threshold(20_000)  # a prefetch of live messages is not garbage worth a look
         await serve(worker)
 
     with suppress(asyncio.CancelledError):
@@ -56,12 +59,16 @@ def _handle_stop_signals(grace: float, *, supervised: bool) -> None:
     task = asyncio.current_task()
     assert task is not None
 
+    stopped_at = 0.0
+
     def hurry(*_: object) -> None:
         # systemd signals every process, and the supervisor's signal then comes second.
-        if not supervised:
+        if not supervised and time.monotonic() - stopped_at > ECHO:
             _exit("a second signal")
 
     def stop(*_: object) -> None:
+        nonlocal stopped_at
+        stopped_at = time.monotonic()
         for number in STOP_SIGNALS:
             signal.signal(number, hurry)
         backstop = threading.Timer(longest_stop(grace), _exit, ["the deadline has passed"])

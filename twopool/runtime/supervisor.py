@@ -11,7 +11,7 @@ from twopool.errors import TwopoolError
 from twopool.observe.address import Address
 from twopool.observe.report import Report, total
 from twopool.runtime.child import Child
-from twopool.runtime.standalone import STOP_SIGNALS, longest_stop
+from twopool.runtime.standalone import ECHO, STOP_SIGNALS, longest_stop
 
 log = logging.getLogger("twopool.supervisor")
 
@@ -73,6 +73,8 @@ class Supervisor:
             child.poll()
         while self._signals:
             if (number := self._signals.popleft()) in STOP_SIGNALS:
+                time.sleep(ECHO)
+                self._signals.clear()
                 return False
             for child in self._children:
                 child.signal(number)

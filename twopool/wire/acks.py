@@ -8,19 +8,19 @@ class Acks:
         self.open: set[int] = set()
         self._channel = channel
         self._oldest = 1  # no open tag is below this
-        self._newest = 0
+        self.newest = 0
 
     def delivered(self, newest: int) -> None:
         """A channel numbers its deliveries 1, 2, 3 and so on."""
-        self.open.update(range(self._newest + 1, newest + 1))
-        self._newest = newest
+        self.open.update(range(self.newest + 1, newest + 1))
+        self.newest = newest
 
     def ack(self, tags: list[int]) -> list[bytes]:
         """`multiple` covers every tag up to its own, so it stops below the oldest open one."""
         done = self.open.intersection(tags)  # a tag settled twice would close the channel
         self.open -= done
-        oldest = self._oldest if self.open else self._newest + 1
-        while oldest <= self._newest and oldest not in self.open:
+        oldest = self._oldest if self.open else self.newest + 1
+        while oldest <= self.newest and oldest not in self.open:
             oldest += 1
         self._oldest = oldest
 

@@ -114,6 +114,9 @@ class MemorySubscription:
     def ack(self, tag: int) -> None:
         self._settle(tag)
 
+    def has_stranded(self, tag: int) -> bool:
+        return False  # only a cluster strands deliveries
+
     def nack(self, tag: int, *, requeue: bool) -> None:
         if entry := self._settle(tag):
             (self._queue.take_back if requeue else self._queue.reject)(entry)
