@@ -58,7 +58,5 @@ class Handler:
         return signature.parameters[first].annotation
 
     def _wrong_parameter(self) -> ConfigError:
-        wanted = (
-            "list[Message]" if self.batch else "Message; a list needs @batch"
-        )
+        wanted = "list[Message]" if self.batch else "Message; a list needs @batch"
         return ConfigError(f"{self.name} must take one argument, a {wanted}")
