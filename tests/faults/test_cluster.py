@@ -60,12 +60,10 @@ def test_killing_the_leader_of_the_primary_queue_then_of_a_ladder_queue_loses_no
 def test_what_a_replaced_consumer_held_on_a_dead_node_still_runs(rig, ledger, nodes):
     # The buffer makes the worker replace its first consumer, whose deliveries then wait there.
     rig.configure('[routes.work]\nbuffer = { size = 100, max_wait = "10m" }')
-    for node in nodes:
-        save_queues(node)
-    assert roles(queue("primary"), nodes[0])[nodes[1].name] == "false"
     ids = rig.send_all([{}] * 50)
     rig.worker(url=f"{nodes[1].url},{nodes[2].url}")
     eventually(lambda: not rig.client.count(queue("primary")))
+    assert roles(queue("primary"), nodes[0])[nodes[1].name] == "false"
 
     nodes[1].kill()
 
