@@ -108,7 +108,8 @@ class Intake:
         shared = self._site.shared
         if move.outcome is Outcome.SUSPECTED and not move.notes.crashes:
             shared.quarantine.stir()
-        if move.delay_ms and first_look and job.delivery.exchange == shared.names.dlx:
+        has_waited = job.place is Place.SECONDARY and job.delivery.exchange != shared.names.exchange
+        if move.delay_ms and has_waited and first_look:
             # Early: clocks differ, or a level is missing. Going straight back could be a hot loop.
             if move.delay_ms > ladder.TICK_MS:
                 shared.upkeep.request(self._site.name)

@@ -76,6 +76,7 @@ class Runner:
             self.conclude(run, error)
         elif self.gate and permit and not isinstance(error, asyncio.CancelledError):
             self.gate.reports.add(permit, run.jobs, self._outlived_its_timeout)
+        del error  # its traceback holds this frame, and the cycle would keep the bodies alive
 
     def conclude(self, run: Run, error: BaseException | None) -> None:
         now = self.clock.monotonic()

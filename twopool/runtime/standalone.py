@@ -47,7 +47,6 @@ def run_until_signalled(
             uplink.keep_reporting(partial(vitals.read, worker))
         _interrupt_overdue_handlers(worker)
         gc.freeze()  # so that no collection walks the imported modules while a message waits
-        gc.set_threshold(20_000)  # a prefetch of live messages is not garbage worth a look
         await serve(worker)
 
     with suppress(asyncio.CancelledError):

@@ -24,6 +24,7 @@ from twopool.observe.meter import Parked
 from twopool.policy import ladder
 from twopool.publisher import Options, Publisher
 from twopool.runtime import worker
+from twopool.runtime.pool import Pool
 from twopool.testing.driver import Driver
 from twopool.testing.memory import MemoryBroker
 from twopool.testing.memory.letter import Letter
@@ -242,8 +243,13 @@ class Harness:
             return False
         if self._serving is None:
             return True
-        listening = all(pool.is_attached or pool.is_stuck for pool in self._worker.pools)
+        listening = all(self._is_listening(pool) or pool.is_stuck for pool in self._worker.pools)
         return listening and not self._worker.park_hooks.waiting
+
+    def _is_listening(self, pool: Pool) -> bool:
+        """A worker takes suspects only after a spell of calm."""
+        suspects = self.broker.queues[self._queue(pool.site.name, Place.SUSPECT)]
+        return pool.is_attached and not suspects.ready
 
     def _inject(self, route: str, fault: Fault, times: int) -> None:
         self.app.config.route(route)
