@@ -178,7 +178,7 @@ HANDLERS = [
             TWOPOOL.plus("batch", job=_BATCHES),
             TWOPOOL.plus("fold", job=_folding("json:sku")),
             TWOPOOL.plus("fold-distinct", job=_folding("body")),
-            TWOPOOL.plus("redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=10_000),
+            TWOPOOL.plus("redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=25_000),
             AIO_PIKA,
         ),
     ),
