@@ -18,7 +18,7 @@ from twopool.notes import Place
 from twopool.operate import export_line
 from twopool.publisher import Options, background
 from twopool.publisher.bulk import send_all
-from twopool.publisher.draft import Draft
+from twopool.publisher.draft import Draft, Sealed
 from twopool.topology.names import Names
 
 JSON = "application/json"
@@ -27,7 +27,6 @@ LARGEST_BODY = 128 << 20  # no RabbitMQ takes more by default
 LONGEST_LINE = LARGEST_BODY * 3 // 2  # room for such a body in base64
 _READ_BYTES = 1 << 18
 
-Outgoing = tuple[str, str, bytes, bytes]
 Line = tuple[int, bytes]  # its number, and its bytes
 
 
@@ -83,7 +82,7 @@ class LinePublisher:
             self._account.published += await send_all(sender, self._messages(lines))
             self._flight = []
 
-    def _messages(self, lines: list[Line]) -> Iterator[Outgoing]:
+    def _messages(self, lines: list[Line]) -> Iterator[Sealed]:
         # New drafts, so that a delay counts from when its line came in.
         fresh = self._draft(self._options | {"content_type": self._options["content_type"] or JSON})
         failed = self._draft(self._options | {"pool": self._options["pool"] or "secondary"})
@@ -98,7 +97,7 @@ class LinePublisher:
                 yield message
             self._next_line = number + 1
 
-    def _message(self, line: bytes, fresh: Draft, failed: Draft) -> Outgoing:
+    def _message(self, line: bytes, fresh: Draft, failed: Draft) -> Sealed:
         value = read_json(line, "write one whole JSON value on each line, as `jq -c` does")
         if export_line.is_marked(value) and not self._verbatim:
             return failed.again(export_line.read(value))

@@ -44,10 +44,7 @@ class Publisher:
         Raises `Unroutable`, `Unavailable` or `Rejected` if it was not published, and
         `OutcomeUnknown` if it may have been.
         """
-        draft = Draft(self._names, route, options, self.clock)
-        sender = self._sender()
-        if draft.is_scheduled:
-            await sender.require(self._names.queue(route, Place.SECONDARY))
+        draft, sender = await self._prepare(route, options)
         with tracing.publishing(route) as trace:
             draft.carry(trace)
             message_id, message = draft.message(data)
@@ -62,10 +59,7 @@ class Publisher:
             raise ConfigError("publish_many gives each message its own message_id")
         if isinstance(items, _ONE_ITEM):
             raise ConfigError(f"publish_many takes many items, not one {type(items).__name__}")
-        draft = Draft(self._names, route, options, self.clock)
-        sender = self._sender()
-        if draft.is_scheduled:
-            await sender.require(self._names.queue(route, Place.SECONDARY))
+        draft, sender = await self._prepare(route, options)
         with tracing.publishing(route) as trace:
             draft.carry(trace)
             return await send_all(sender, draft.messages(items))
@@ -91,6 +85,13 @@ class Publisher:
     async def close(self) -> None:
         """Wait for what is in flight on this event loop, and close its connection."""
         await self._senders.close()
+
+    async def _prepare(self, route: str, options: Options) -> tuple[Draft, Sender]:
+        draft = Draft(self._names, route, options, self.clock)
+        sender = self._sender()
+        if draft.is_scheduled:
+            await sender.require(self._names.queue(route, Place.SECONDARY))
+        return draft, sender
 
     def _sender(self) -> Sender:
         return self._senders.get(lambda: self.broker.sender("publisher", self._timeout))

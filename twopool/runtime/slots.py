@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Container, Coroutine
+from collections.abc import Callable, Container
 from contextvars import copy_context
 
 from twopool.runtime.job import Job
@@ -66,8 +66,7 @@ class Slots:
             if self._resting:
                 self._resting.pop().set_result(None)
             else:
-                slot = Slot()
-                self.tasks[self.spawn(self._serve(slot))] = slot
+                self._add_slot()
         self._loop.call_soon(self._wake_more)
 
     def give_up(self, began_before: float, uncancellable: Container[object] = ()) -> list[Run]:
@@ -90,15 +89,16 @@ class Slots:
         busy, self._busy = self._busy, 0.0
         return busy
 
-    def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = self._loop.create_task(work, context=self._context.copy())
-        task.add_done_callback(self._ended)
-        return task
-
     def close(self) -> None:
         self.is_open = False
         for task in (*self.tasks, *self.overrun):
             task.cancel()
+
+    def _add_slot(self) -> None:
+        slot = Slot()
+        task = self._loop.create_task(self._serve(slot), context=self._context.copy())
+        task.add_done_callback(self._ended)
+        self.tasks[task] = slot
 
     async def _serve(self, slot: Slot) -> None:
         task, ready, run = asyncio.current_task(), self._ready, self._runner.run
