@@ -11,6 +11,7 @@ from tests.support import eventually
 from tests.support.nodes import QUICK_DEAD_LETTERS, crash, memory_alarm
 from twopool import Publisher
 from twopool.errors import Rejected
+from twopool.policy.prefetch import MOST_BYTES
 from twopool.testing.node import throwaway_node
 
 LIMIT = 2**20
@@ -70,10 +71,10 @@ def test_memory_stays_bounded_while_the_broker_blocks_publishing(rig, ledger, no
         memory = worker.memory
         open_gate("alarm")
         worker.wait_for("low on memory")
-        wait_until_still(lambda: sum(len(ledger.runs(id)) for id in ids))
+        taken = wait_until_still(lambda: sum(len(ledger.runs(id)) for id in ids))
 
-        assert rig.client.count(queue("primary")) > 0
-        assert worker.memory - memory < 150_000_000  # the size of the backlog
+        assert taken * 100_000 <= MOST_BYTES
+        assert worker.memory - memory < 1.5 * MOST_BYTES  # with what waits to be written
         assert proxy.sent[Basic.Ack.index] == 0
         cpu = worker.cpu_seconds
         time.sleep(1)
@@ -86,6 +87,7 @@ def wait_until_still(reading):
     last = None
     while last != (last := reading()):
         time.sleep(1)
+    return last
 
 
 def test_a_publish_over_the_brokers_limit_fails_alone(rig):

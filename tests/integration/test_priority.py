@@ -136,7 +136,7 @@ async def test_prefetch_is_capped_in_bytes(client, monkeypatch):
     async with running(app) as worker:
         await fill(client, "emails", [b"x" * 10_000] * 1000)
         await finished(1000, worker)
-    assert max(held) <= 2 * 20  # a consumer and the one that replaces it
+    assert max(held) <= 20
 
 
 async def test_a_second_worker_takes_its_share_of_slow_jobs(client):

@@ -28,7 +28,8 @@ class Pace:
 class Prefetch:
     def __init__(self, slots: int, places: int, most_ahead: int) -> None:
         """`places` is how many messages the slots and the buffer hold when they are full."""
-        self.count = slots + 1  # until the size of a message is known
+        self.count = slots + 1  # the aim; this, until the size of a message is known
+        self.asked = self.count  # of the broker, for now
         self.handled = Pace()  # over the time that the pool was busy
         self.passed = Pace()  # folded or sent on without a run, over all time
         self._slots = slots
@@ -41,14 +42,24 @@ class Prefetch:
         mean = size / count
         self._size = max(mean, self._size + (mean - self._size) * min(count / 32, 1), 1)
 
-    def adjust(self, aside: int, moving: int) -> int:
-        """`aside` wait for their time, and `moving` for a confirm. Neither may starve the slots."""
-        room = max(self._slots + 1, min(MOST_PREFETCH, int(MOST_BYTES / self._size)))
+    def adjust(self, aside: int, moving: int, held: int) -> int:
+        """`aside` wait for their time, and `moving` for a confirm. Neither may starve the slots.
+
+        A change costs a new consumer, whose prefetch comes on top of all that is `held`.
+        So small changes are not made, and each consumer gets only half of the bytes.
+        """
+        fit = max(self._slots + 1, int(MOST_BYTES / 2 / self._size))
+        room = min(fit, MOST_PREFETCH)
         ahead = min(self.handled.work_ahead() + self.passed.work_ahead(), self._most_ahead)
         moving = min(moving, max(self._places, self._most_ahead))
         needed = min(room, self._places + aside + 1)
         wanted = min(room, self._places + 2 * aside + moving + max(1, math.ceil(ahead)))
-        # Each change costs a new consumer, so small ones are not made.
-        if not needed <= self.count <= room * 1.25 or not 0.5 <= wanted / self.count <= 1.5:
+        is_off = not needed <= self.count <= room * 1.25 or not 0.5 <= wanted / self.count <= 1.5
+        # The present consumer may still have all of its own on the way.
+        if is_off and (wanted < self.count or held + self.asked <= fit):
             self.count = wanted
+        if held <= self.count:
+            self.asked = self.count
+        elif self.asked > self.count:
+            self.asked = 1  # a surplus is worked off first
         return self.count

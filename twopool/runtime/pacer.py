@@ -27,8 +27,7 @@ class Pacer:
         self._outcomes = meter.outcomes
         self._measured = self._now()
         self._passed = self._handled = 0
-        self._count = self._prefetch.count
-        feed.want(self._count)
+        feed.want(self._prefetch.asked)
 
     def weigh(self, deliveries: list[Delivery]) -> None:
         size = sum([len(delivery.body) + len(delivery.properties) for delivery in deliveries])
@@ -46,11 +45,6 @@ class Pacer:
         self._prefetch.passed.note(passed - self._passed, elapsed)
         self._passed, self._handled = passed, handled
 
-        count = self._prefetch.adjust(min(aside, MOST_ASIDE), moving)
-        # A new consumer's prefetch comes on top of what is held, so a surplus is worked off first.
-        if count < self._count and self._feed.held > count:
-            self._feed.want(1)
-        else:
-            self._count = count
-            self._feed.want(count)
+        count = self._prefetch.adjust(min(aside, MOST_ASIDE), moving, self._feed.held)
+        self._feed.want(self._prefetch.asked)
         return count
