@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 from twopool.notes import HEADERS, LEVEL_PREFIX, Notes, level_header, number
@@ -16,10 +17,9 @@ from twopool.wire.tables import Entry, Malformed
 # The broker adds its own headers at each hop, and a consumer must still be able to read them.
 ROOM = frames.room_for_properties() - 8192
 
-_HISTORY = (b"x-death", b"x-delivery-count", b"x-acquired-count")
+_HISTORY = {b"x-death", b"x-delivery-count", b"x-acquired-count"}
 _HISTORY_PREFIXES = (b"x-first-death-", b"x-last-death-", LEVEL_PREFIX)
 _ANY_NOTE = re.compile(rb"twopool-(?!sent)").search
-_SET = tables.write(1)
 
 
 def is_plain(delivery: Delivery) -> bool:
@@ -65,7 +65,7 @@ class Envelope:
 
     def seal(self, notes: Notes, levels: tuple[int, ...] = ()) -> tuple[bytes, bytes]:
         """The properties and body of a copy that carries these notes through these levels."""
-        marks = [(level_header(level).encode(), _SET) for level in levels]
+        marks = list(map(_mark, levels))
         fields = self.properties.fields | {"delivery_mode": PERSISTENT}
         sealed = Properties(fields, self.properties.headers + notes.entries() + marks).encode()
         if len(sealed) <= ROOM:
@@ -122,6 +122,11 @@ class Envelope:
         return headers
 
 
+@cache
+def _mark(level: int) -> Entry:
+    return level_header(level).encode(), tables.write(1)
+
+
 def _take_headers(properties: Properties) -> tuple[list[Entry], dict[bytes, bytes]]:
     """Remove twopool's notes, and the record of past hops that would mislead on a copy."""
     noted, history, kept = [], {}, []
@@ -139,9 +144,11 @@ def _take_headers(properties: Properties) -> tuple[list[Entry], dict[bytes, byte
 
 def _death(history: dict[bytes, bytes], queue: str | None) -> dict[str, Any]:
     """The broker's record of the message's last move out of this queue or its stand-in."""
-    deaths = tables.read(history.get(b"x-death", b"V"))
+    if queue is None or b"x-death" not in history:
+        return {}
+    deaths = tables.read(history[b"x-death"])
     for death in deaths if isinstance(deaths, list) else ():
         match death:
-            case {"queue": str(left)} if queue and left.startswith(queue):
+            case {"queue": str(left)} if left.startswith(queue):
                 return dict(death)
     return {}

@@ -2,6 +2,7 @@
 
 import math
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple, Self, get_args
 
 from twopool.wire import tables
@@ -71,15 +72,18 @@ class Notes(NamedTuple):
     @classmethod
     def read(cls, entries: list[Entry]) -> tuple[Self, list[str]]:
         """The notes, and the fields that held nonsense and are left unset."""
-        values: dict[str, Any] = {}
+        values: list[Any] = [None] * len(cls._fields)
+        nonsense = []
         for header, raw in entries:
-            name, parse = _FIELDS[header]
-            values[name] = parse(raw)
-        return cls(**values), [name for name, value in values.items() if value is None]
+            index, parse = _FIELDS[header]
+            values[index] = parse(raw)
+            if values[index] is None:
+                nonsense.append(index)
+        return cls._make(values), [cls._fields[i] for i in nonsense if values[i] is None]
 
     def entries(self) -> list[Entry]:
         pairs = zip(_FIELDS, self, strict=True)
-        return [(header, tables.write(value)) for header, value in pairs if value is not None]
+        return [(header, _write(value)) for header, value in pairs if value is not None]
 
     def afresh(self) -> "Notes":
         """As for a replay: where the message came from stays, and its history goes."""
@@ -122,8 +126,11 @@ def _read_text(raw: bytes) -> str | None:
     return str(value) if isinstance(value, int | float) else None
 
 
+# Messages that travel together share their times, their origin and often their error.
+_write = lru_cache(maxsize=256)(tables.write)
+
 _FIELDS = {
-    header_name(name).encode(): (name, _read_number if int in get_args(kind) else _read_text)
-    for name, kind in Notes.__annotations__.items()
+    header_name(name).encode(): (index, _read_number if int in get_args(kind) else _read_text)
+    for index, (name, kind) in enumerate(Notes.__annotations__.items())
 }
 HEADERS = frozenset(_FIELDS)

@@ -96,16 +96,14 @@ class Meter:
                 self._sample(job, key, began, ended)
 
     def failed(self, message: Message[Any], error: BaseException, move: Move) -> None:
-        is_error = not isinstance(error, Retry | Park | InvalidBody)
+        is_error = not isinstance(error, (Retry, Park, InvalidBody))
         if is_error and self._errors.is_news(kind_of(error)):
             log.error("%s failed", self.route, exc_info=error, extra=self._about(message))
         elif log.isEnabledFor(logging.DEBUG):
             log.debug("%s raised %r", self.route, move.notes.error, extra=self._about(message))
 
-    def moved(self, message: Message[Any], move: Move) -> None:
-        """The broker confirmed this copy."""
-        if move.outcome is not Outcome.PARKED:
-            return
+    def was_parked(self, message: Message[Any], move: Move) -> None:
+        """The broker confirmed its copy."""
         reason, error = Reason(move.notes.reason or ""), move.notes.error
         attempts = move.notes.attempts or 0
         self.parked[reason] += 1

@@ -35,12 +35,12 @@ def park(notes: Notes, reason: Reason, now_ms: int, error: str | None = None) ->
     return Move(Outcome.PARKED, Place.PARKED, notes._replace(due=None, stamp=None, again=None))
 
 
-def schedule(notes: Notes, now_ms: int) -> Move:
+def schedule(notes: Notes, now_ms: int, outcome: Outcome = Outcome.SCHEDULED) -> Move:
     """To the secondary pool when it is due, or to be parked as soon as it expires."""
     until = notes.due or now_ms
     if notes.expires is not None:
         until = min(until, notes.expires + 1)
-    return Move(Outcome.SCHEDULED, Place.SECONDARY, notes, max(until - now_ms, 0))
+    return Move(outcome, Place.SECONDARY, notes, max(until - now_ms, 0))
 
 
 def demote(notes: Notes) -> Move:

@@ -1,6 +1,5 @@
 """What follows a failed run: another one, later, or the parked queue."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from twopool.config import Schedule
@@ -14,6 +13,7 @@ class Failure(NamedTuple):
     error: BaseException
     company: int = 1  # how many messages shared this error, as one batch
     forgiven: bool = False  # the breaker blames the downstream
+    stamp: str | None = None  # for its retry, on a route that folds
 
 
 def blames_downstream(error: BaseException) -> bool:
@@ -24,29 +24,31 @@ def after_failure(
     notes: Notes, failure: Failure, schedule: Schedule, now_ms: int, chance: float
 ) -> Move:
     """`chance` is a random number from 0 to 1."""
-    error, company = failure.error, failure.company
+    error, company, forgiven, stamp = failure
     attempt = (notes.attempts or 0) + 1
-    spends = _is_counted(error) and not (failure.forgiven and blames_downstream(error))
+    counted = _is_counted(error)
+    spends = counted and not (forgiven and blames_downstream(error))
+    delay_ms = _delay_ms(error, schedule, attempt, chance)
+    if not spends:
+        delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
     notes = notes._replace(
         attempts=attempt if spends else notes.attempts,
         error=moves.shorten(describe(error)),
         first_failed=notes.first_failed or now_ms,
         last_failed=now_ms,
+        due=now_ms + delay_ms,
+        stamp=stamp,
         crashes=None,
+        again=None,
     )
-    if company == 1 and isinstance(error, Park | InvalidBody):
+    if company == 1 and isinstance(error, (Park, InvalidBody)):
         reason = Reason.REJECTED if isinstance(error, Park) else Reason.INVALID
         return moves.park(notes, reason, now_ms)
     if company == 1 and spends and attempt >= schedule.attempts:
         return moves.park(notes, Reason.EXHAUSTED, now_ms)
-    if company > 1 and _is_counted(error):
+    if company > 1 and counted:
         notes = notes._replace(batch=_smaller_batch(company, schedule.attempts - attempt))
-
-    delay_ms = _delay_ms(error, schedule, attempt, chance)
-    if not spends:
-        delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
-    move = moves.schedule(notes._replace(due=now_ms + delay_ms), now_ms)
-    return move._replace(outcome=Outcome.RETRIED)
+    return moves.schedule(notes, now_ms, Outcome.RETRIED)
 
 
 def describe(error: BaseException) -> str:
@@ -55,9 +57,10 @@ def describe(error: BaseException) -> str:
     kind = type(error)
     is_known = kind.__module__ in ("builtins", "__main__", Retry.__module__)
     name = kind.__qualname__ if is_known else f"{kind.__module__}.{kind.__qualname__}"
-    with suppress(Exception):  # an error's own `__str__` may raise
+    try:
         return f"{name}: {error}".removesuffix(": ")
-    return name
+    except Exception:  # an error's own `__str__` may raise
+        return name
 
 
 def _is_counted(error: BaseException) -> bool:

@@ -13,7 +13,6 @@ from twopool.message import Decoder, Message, decode_json, decodes
 from twopool.notes import Place, Reason
 from twopool.observe.meter import Meter
 from twopool.policy import moves, retry
-from twopool.policy.dedup import Stamp
 from twopool.policy.retry import Failure
 from twopool.policy.throttle import Throttle
 from twopool.runtime.gate import Gate
@@ -105,7 +104,8 @@ class Runner:
             if again and (job not in failures or job.source.ended.done()):
                 self.settler.move(job, moves.rerun(job.notes, self.pool))
             elif job in failures:
-                self._fail(job, message, failures[job]._replace(forgiven=forgiven), stamp)
+                error, company, *_ = failures[job]
+                self._fail(job, message, Failure(error, company, forgiven, stamp and str(stamp)))
             else:
                 self.settler.succeeded(job)
 
@@ -121,10 +121,9 @@ class Runner:
         self.settler.move(job, moves.park(job.notes, Reason.EXPIRED, now))
         return True
 
-    def _fail(self, job: Job, message: Message[Any], failure: Failure, stamp: Stamp | None) -> None:
-        notes = job.notes._replace(stamp=str(stamp) if stamp else None, again=None)
+    def _fail(self, job: Job, message: Message[Any], failure: Failure) -> None:
         now = self.clock.unix_ms()
-        move = retry.after_failure(notes, failure, self.schedule, now, random.random())
+        move = retry.after_failure(job.notes, failure, self.schedule, now, random.random())
         self.meter.failed(message, failure.error, move)
         self.settler.move(job, move)
 

@@ -85,7 +85,8 @@ class Settler:
         fault = copy.exception()
         if confirmed:
             self._outcomes[move.outcome] += 1
-            self._meter.moved(Message(job.delivery, job.envelope, self._meter.pool), move)
+            if move.outcome is Outcome.PARKED:
+                self._meter.was_parked(Message(job.delivery, job.envelope, self._meter.pool), move)
         elif isinstance(fault, Rejected) and fault.code == 406:
             log.error("the broker refuses a copy, and is left to move the original: %s", fault)
             job.source.nack(job.delivery.tag, requeue=False)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from twopool.notes import Place
@@ -66,7 +67,13 @@ class Names:
 
     def target(self, route: str, place: Place, delay_ms: int = 0) -> Target:
         """A delay leads through the ladder, which always ends in the secondary queue."""
-        if delay_ms <= 0:
-            return Target(self.exchange, self.key(route, place))
-        levels = ladder.levels(delay_ms)
-        return Target(self.level(levels[0]), route, tuple(levels))
+        return _target(self.namespace, route, place, ladder.ticks(delay_ms))
+
+
+@lru_cache(maxsize=4096)
+def _target(namespace: str, route: str, place: Place, ticks: int) -> Target:
+    names = Names(namespace)
+    if ticks <= 0:
+        return Target(names.exchange, names.key(route, place))
+    levels = ladder.levels(ticks * ladder.TICK_MS)
+    return Target(names.level(levels[0]), route, tuple(levels))

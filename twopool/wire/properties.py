@@ -1,7 +1,7 @@
 """A message's basic properties, each kept as the bytes that its producer sent."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 from twopool.wire import tables
@@ -30,8 +30,15 @@ PERSISTENT = b"\x02"
 
 
 @cache
-def _present(flags: int) -> tuple[str, ...]:
-    return tuple(name for name, flag in _FLAGS.items() if flags & flag)
+def _present(flags: bytes) -> list[tuple[str, int | None]]:
+    """The name of each property that follows these flags, and its width if that is fixed."""
+    bits = int.from_bytes(flags)
+    return [(name, _WIDTHS.get(name)) for name, flag in _FLAGS.items() if bits & flag]
+
+
+@lru_cache(maxsize=1024)
+def _flags(*names: str) -> bytes:
+    return sum(_FLAGS[name] for name in names).to_bytes(2)
 
 
 def has_expiration(raw: bytes) -> bool:
@@ -46,30 +53,28 @@ class Properties:
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         """From the flags and property list of a content header."""
-        fields = {}
-        at = 2
-        for name in _present(int.from_bytes(raw[:2])):
-            if name in _WIDTHS:
-                start, size = at, _WIDTHS[name]
+        fields, table, at = {}, b"", 2
+        for name, width in _present(raw[:2]):
+            if name == "headers":
+                start = at + 4
+                at = start + int.from_bytes(raw[at:start])
+                table = raw[start:at]
             else:
-                start = at + (4 if name == "headers" else 1)
-                size = int.from_bytes(raw[at:start])
-            at = start + size
-            fields[name] = raw[start:at]
+                start = at if width else at + 1
+                at = start + (width or int.from_bytes(raw[at:start]))
+                fields[name] = raw[start:at]
         if at > len(raw):
             raise Malformed("the properties are cut short")
-        return cls(fields, tables.split(fields.pop("headers", b"")))
+        return cls(fields, tables.split(table))
 
     def encode(self) -> bytes:
-        flags = sum(map(_FLAGS.__getitem__, self.fields)) | (_FLAGS["headers"] * bool(self.headers))
-        parts = [flags.to_bytes(2)]
-        for name in _present(flags):
+        fields = self.fields
+        parts = [_flags(*fields, "headers") if self.headers else _flags(*fields)]
+        for name, width in _present(parts[0]):
             if name == "headers":
                 parts.append(tables.long_string(tables.join(self.headers)))
-            elif name in _WIDTHS:
-                parts.append(self.fields[name])
             else:
-                parts.append(tables.short_string(self.fields[name]))
+                parts.append(fields[name] if width else tables.short_string(fields[name]))
         return b"".join(parts)
 
     def read_fields(self) -> dict[str, Any]:

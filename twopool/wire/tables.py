@@ -1,9 +1,10 @@
 """AMQP field tables, cut into entries whose values stay raw until someone reads them."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from pamqp import decode, encode
@@ -13,11 +14,8 @@ Entry = tuple[bytes, bytes]  # a name, and a value with its type octet
 MAX_DEPTH = 32
 
 _LONG = struct.Struct(">I")
-_WIDTHS = {
-    kind: width
-    for kinds, width in {b"V\0": 0, b"tbB": 1, b"su": 2, b"Iif": 4, b"D": 5, b"lLdT": 8}.items()
-    for kind in kinds
-}
+_FIXED = {b"V\0": 0, b"tbB": 1, b"su": 2, b"Iif": 4, b"D": 5, b"lLdT": 8}
+_WIDTHS = {kind: width for kinds, width in {**_FIXED, b"SxAF": None}.items() for kind in kinds}
 
 
 class Malformed(ValueError):
@@ -43,40 +41,31 @@ def long_string(raw: bytes) -> bytes:
     return _LONG.pack(len(raw)) + raw
 
 
-def _value_end(data: bytes, start: int) -> int:
-    kind = data[start : start + 1]
-    if kind and kind[0] in _WIDTHS:
-        end = start + 1 + _WIDTHS[kind[0]]
-    elif kind and kind in b"SxAF":
-        end = start + 5 + int.from_bytes(data[start + 1 : start + 5])
-    else:
-        raise Malformed(f"unknown field type {kind!r}")
-    if end > len(data):
-        raise Malformed("a field runs past its table")
-    return end
-
-
-def split(table: bytes) -> list[Entry]:
-    """The entries of a table, given without its length."""
+def split(data: bytes, *, named: bool = True) -> list[Entry]:
+    """The entries of a table, or the nameless ones of an array, given without its length."""
     entries = []
-    at = 0
-    while at < len(table):
-        start = at + 1 + table[at]
-        end = _value_end(table, start)
-        entries.append((table[at + 1 : start], table[start:end]))
-        at = end
+    at, size = 0, len(data)
+    try:
+        while at < size:
+            start = at + 1 + data[at] if named else at
+            width = _WIDTHS[data[start]]
+            if width is None:
+                width = 4 + _LONG.unpack_from(data, start + 1)[0]
+            end = start + 1 + width
+            entries.append((data[at + 1 : start], data[start:end]))
+            at = end
+    except (LookupError, struct.error):
+        raise Malformed("a field is cut short, or of an unknown type") from None
+    if at > size:
+        raise Malformed("a field runs past its table")
     return entries
 
 
+_name = lru_cache(maxsize=1024)(short_string)
+
+
 def join(entries: list[Entry]) -> bytes:
-    return b"".join([short_string(name) + value for name, value in entries])
-
-
-def _items(array: bytes) -> Iterator[bytes]:
-    at = 0
-    while at < len(array):
-        start, at = at, _value_end(array, at)
-        yield array[start:at]
+    return b"".join([_name(name) + value for name, value in entries])
 
 
 def moment(raw: bytes) -> datetime | int:
@@ -96,7 +85,7 @@ def read(value: bytes, depth: int = 0) -> Any:
         if kind not in b"AF":
             return decode.TABLE_MAPPING[kind](value[1:])[1]
         if depth < MAX_DEPTH and kind == b"A":
-            return [read(item, depth + 1) for item in _items(value[5:])]
+            return [read(item, depth + 1) for _, item in split(value[5:], named=False)]
         if depth < MAX_DEPTH:
             return {text(name): read(item, depth + 1) for name, item in split(value[5:])}
     return value
