@@ -66,14 +66,15 @@ class Claim:
     def absorb(self, other: "Claim") -> bool:
         """Stand for another copy too. True if that copy has the later stamp, and must survive."""
         mine, theirs, came_later = self.stamp, other.stamp, other.arrived >= self.arrived
-        self.arrived = max(self.arrived, other.arrived)
+        if came_later:
+            self.arrived = other.arrived
         self.patient &= other.patient
         self.hurried |= other.hurried
         if mine and theirs and mine.clock == theirs.clock:
             self.stamp = max(mine, theirs)
             return theirs >= mine
         self.stamp = None
-        return came_later if bool(mine) == bool(theirs) else theirs is None
+        return came_later if (mine is None) == (theirs is None) else theirs is None
 
 
 class Covered(NamedTuple):

@@ -1,7 +1,6 @@
 """Which messages are copies of each other."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from hashlib import sha256
 from operator import attrgetter
 from typing import Any
@@ -38,23 +37,18 @@ def key_reader(
     def read(message: Message[Any]) -> bytes | None:
         if producer_decides and message.key:
             return sha256(b"key" + raw_text(message.key)).digest()[:16]
-        digest = sha256()
+        framed = b""
         try:
             for part in parts:
-                digest.update(long_string(_as_bytes(part(message))))
+                value = part(message)
+                if isinstance(value, str):
+                    value = b'"' + raw_text(value)  # marked, so that "1" and 1 differ
+                framed += long_string(value if isinstance(value, bytes) else to_json(value))
         except Exception:
             return None
-        return digest.digest()[:16]
+        return sha256(framed).digest()[:16]
 
     return read
-
-
-def _as_bytes(value: object) -> bytes:
-    if isinstance(value, bytes):
-        return value
-    if isinstance(value, str):
-        return b'"' + raw_text(value)  # marked, so that "1" and 1 differ
-    return to_json(value)
 
 
 def source_reader(source: str) -> KeyFunction:
@@ -62,27 +56,22 @@ def source_reader(source: str) -> KeyFunction:
         case ("header", _, name):
             return _not_blank(lambda message: message.headers[name])
         case ("json", _, path):
-            return _not_blank(partial(_at_path, path.split(".")))
+            return _not_blank(lambda message: from_json(message.body), path.split("."))
         case ("message_id", _, _):
             return _not_blank(attrgetter(source))
         case _:
             return attrgetter(source)
 
 
-def _not_blank(part: KeyFunction) -> KeyFunction:
+def _not_blank(part: Callable[[Message[Any]], Any], path: Sequence[str] = ()) -> KeyFunction:
     """An id that was left empty names nothing, and must not make copies of unrelated messages."""
 
     def read(message: Message[Any]) -> object:
         value = part(message)
-        if value is None or value == "" or value == b"":
+        for step in path:
+            value = value[int(step) if isinstance(value, list) else step]
+        if not value and value in (None, "", b""):
             raise LookupError
         return value
 
     return read
-
-
-def _at_path(path: list[str], message: Message[Any]) -> object:
-    value = from_json(message.body)
-    for step in path:
-        value = value[int(step) if isinstance(value, list) else step]
-    return value

@@ -45,7 +45,8 @@ class Job:
             self.envelope, other.envelope = other.envelope, self.envelope
             self.source, other.source = other.source, self.source
         self.copies += other.copies
-        self.arrived = min(self.arrived, other.arrived)
+        if other.arrived < self.arrived:
+            self.arrived = other.arrived
         if self.envelope is not None and self.envelope.notes.attempts:
             fewest = min(self.envelope.notes.attempts, other.notes.attempts or 0)
             self.envelope.notes = self.envelope.notes._replace(attempts=fewest)
