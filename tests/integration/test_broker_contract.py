@@ -214,6 +214,17 @@ async def test_prefetch_bounds_what_is_held_and_a_new_one_comes_on_top(rig):
     assert reader.subscription.held == 4
 
 
+async def test_a_change_of_prefetch_keeps_the_order_of_messages_that_are_on_their_way(rig):
+    await rig.queue("q")
+    reader, bodies = await rig.read("q"), [str(number) for number in range(400)]
+    sending = asyncio.create_task(rig.send("q", *bodies))
+    while not sending.done():
+        await reader.subscription.set_prefetch(100)
+        await asyncio.sleep(0.002)
+    await reader.subscription.set_prefetch(400)
+    assert await reader.bodies(400) == bodies
+
+
 async def test_a_lost_channel_returns_what_it_held_ahead_of_the_rest_and_counts_it(rig):
     await rig.queue("q")
     await rig.send("q", "acked", "held", "fresh")

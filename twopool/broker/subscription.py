@@ -57,14 +57,15 @@ class RabbitSubscription:
             async with self._link.requests():
                 if self._consumer is not None:
                     await self._channel.basic_qos(prefetch_count=count)
-                    await self._channel.basic_consume(
-                        self._queue, _never_called, consumer_tag=self._consumer
-                    )
-                if old is not None:
+                if old is not None:  # first, or later messages would overtake what it returns
                     self._cancelled_up_to = math.inf
                     await self._channel.basic_cancel(old)
                     self._cancelled_up_to = self._acks.newest
                     self._acks_since_cancel = 0
+                if self._consumer is not None:
+                    await self._channel.basic_consume(
+                        self._queue, _never_called, consumer_tag=self._consumer
+                    )
         finally:
             self._switching = False
             self._flush()

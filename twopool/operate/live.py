@@ -24,6 +24,7 @@ from twopool.wire.frames import Delivery
 
 CONFIRM_SECONDS = 60
 LINGER_SECONDS = (0, 0.1, 0.5, 2.5)
+SWITCH_SECONDS = 0.05  # longer than a worker is without a consumer when it changes its prefetch
 
 
 class Destination(NamedTuple):
@@ -65,6 +66,9 @@ class LiveNamespace:
         for pause in LINGER_SECONDS:
             await asyncio.sleep(pause)
             _, consumers = await self.session.count(queue)
+            if not consumers:
+                await asyncio.sleep(SWITCH_SECONDS)
+                _, consumers = await self.session.count(queue)
             if not consumers:
                 return
         raise TopologyError(f"queue {queue} has {consumers} consumer(s): stop them first")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from twopool.broker.management import NoManagement, Record
 from twopool.errors import Rejected
 from twopool.notes import Place
-from twopool.operate.live import LiveNamespace
+from twopool.operate.live import SWITCH_SECONDS, LiveNamespace
 from twopool.policy.ladder import LEVELS
 
 
@@ -48,6 +48,11 @@ async def read_status(live: LiveNamespace) -> Status:
     }
     levels = [await look(names.level(level)) for level in range(LEVELS)]
     stray = await look(names.stray)
+    await asyncio.sleep(SWITCH_SECONDS)
+    for route, queues in routes.items():
+        for place, queue in queues.items():
+            if _lacks_consumer(place, queue):
+                queues[place] = await look(names.queue(route, place))
     warnings = _warnings(routes, [*levels, stray])
     if stray.ready:
         warnings.append("stray messages wait for a route that was gone: run `twopool declare`")
