@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 import uvloop
@@ -21,11 +22,20 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def run(work: Coroutine[None, None, T]) -> T:
+    loop = _loop()
+    # `run_coroutine_threadsafe` adds a second future and a condition to every message.
+    ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+    loop.call_soon_threadsafe(lambda: loop.create_task(work).add_done_callback(ended.put))
+    return ended.get().result()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    pid = os.getpid()
     with _lock:
-        if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = uvloop.new_event_loop()
+        if pid not in _loops:
+            loop = _loops[pid] = uvloop.new_event_loop()
             threading.Thread(target=loop.run_forever, name="twopool publisher", daemon=True).start()
-    return asyncio.run_coroutine_threadsafe(work, _loops[os.getpid()]).result()
+    return _loops[pid]
 
 
 @atexit.register
