@@ -225,6 +225,18 @@ async def test_a_change_of_prefetch_keeps_the_order_of_messages_that_are_on_thei
     assert await reader.bodies(400) == bodies
 
 
+async def test_a_change_of_prefetch_returns_nothing_that_recent_acks_have_asked_for(rig):
+    await rig.queue("q")
+    await asyncio.gather(*(rig.send("q", "waiting") for _ in range(420)))
+    reader = await rig.read("q", prefetch=20)
+    for count in range(20, 400, 40):
+        for delivery in (await reader.take(count))[-20:]:
+            reader.subscription.ack(delivery.tag)
+        await asyncio.sleep(0)
+        await reader.subscription.set_prefetch(20)
+    assert not any(delivery.redelivered for delivery in await reader.take(420))
+
+
 async def test_a_lost_channel_returns_what_it_held_ahead_of_the_rest_and_counts_it(rig):
     await rig.queue("q")
     await rig.send("q", "acked", "held", "fresh")

@@ -21,6 +21,8 @@ SAFE_ACKS = 24
 DEEP = 256
 LINGER = 0.005
 
+ACKS_TAKE = 0.25  # seconds, at most, until the deliveries that they make room for have come
+
 
 class RabbitSubscription:
     """A tag is only ever settled through this object, so it cannot reach a later channel."""
@@ -37,7 +39,7 @@ class RabbitSubscription:
         self._acks_since_cancel = 0
         self._cancelled_up_to: float = 0
         self._switching = self._node_may_be_dead = False
-        self._worth_a_write = 1
+        self._prefetch, self._worth_a_write, self._acked_at = 0, 1, -math.inf
         self._consumer: str | None = None
         self._consumers = (f"twopool-{count}" for count in itertools.count(1))
         link.lane.listeners[channel.number] = self
@@ -54,6 +56,9 @@ class RabbitSubscription:
         self._switching = True
         self._worth_a_write = max(1, count // 16) if count >= DEEP else 1
         try:
+            if count:
+                await self._let_deliveries_come()
+            self._prefetch = count
             async with self._link.requests():
                 if self._consumer is not None:
                     await self._channel.basic_qos(prefetch_count=count)
@@ -105,9 +110,18 @@ class RabbitSubscription:
             self._node_may_be_dead = self._link.is_clustered and signal.code == 0
             self._end(signal.text)
 
+    async def _let_deliveries_come(self) -> None:
+        """Until the consumer is full, or its last acks can bring no more."""
+        acks, until = self._acks, self._acked_at + ACKS_TAKE
+        room = self._prefetch - sum(tag > self._cancelled_up_to for tag in acks.open)
+        full_at = acks.newest + room
+        while acks.newest < full_at and self._loop.time() < until and not self.ended.done():
+            await asyncio.sleep(0.001)
+
     def _flush(self) -> None:
-        if self._switching:
+        if self._switching or not self._done:
             return
+        self._acked_at = self._loop.time()
         acks = self._acks.ack(self._done)
         self._acks_since_cancel += len(acks)
         self._write(b"".join(acks))
