@@ -125,6 +125,20 @@ async def test_prefetch_follows_the_handler_without_redelivering(client):
     assert not any(run.redelivered for run in runs)
 
 
+async def test_a_backlog_that_keeps_failing_does_not_deepen_the_secondary_prefetch(client):
+    app, asked = shop(emails={"retry": {"first": "5m"}}), set()
+
+    @app.handler("emails")
+    async def handle(message):
+        asked.add(worker.pools[1].feeds[0].prefetch)
+        raise ConnectionError
+
+    async with running(app) as worker:
+        await fill(client, "emails", range(2000), "secondary")
+        await soon(lambda: outcomes(worker)["retried"] == 2000)
+    assert max(asked) <= 2 * worker.pools[1].site.concurrency + 1
+
+
 async def test_prefetch_is_capped_in_bytes(client, monkeypatch):
     monkeypatch.setattr(prefetch, "MOST_BYTES", 200_000)
     app, held = shop(emails={"primary": {"concurrency": 4}}), []

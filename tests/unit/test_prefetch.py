@@ -8,7 +8,7 @@ SLOTS, MOST_AHEAD, TICK = 16, 2000, 0.05
 
 
 def prefetch(places=SLOTS):
-    return Prefetch(SLOTS, places, MOST_AHEAD)
+    return Prefetch(SLOTS, places, MOST_AHEAD, MOST_AHEAD)
 
 
 def follow(policy, per_second, seconds=3, aside=0):

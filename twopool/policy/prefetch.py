@@ -26,7 +26,7 @@ class Pace:
 
 
 class Prefetch:
-    def __init__(self, slots: int, places: int, most_ahead: int) -> None:
+    def __init__(self, slots: int, places: int, most_ahead: int, most_moving: int) -> None:
         """`places` is how many messages the slots and the buffer hold when they are full."""
         self.count = slots + 1  # the aim; this, until the size of a message is known
         self.asked = self.count  # of the broker, for now
@@ -35,6 +35,7 @@ class Prefetch:
         self._slots = slots
         self._places = places
         self._most_ahead = most_ahead
+        self._most_moving = max(places, most_moving)
         self._size = 1.0
 
     def weigh(self, count: int, size: int) -> None:
@@ -51,7 +52,7 @@ class Prefetch:
         fit = max(self._slots + 1, int(MOST_BYTES / 2 / self._size))
         room = min(fit, MOST_PREFETCH)
         ahead = min(self.handled.work_ahead() + self.passed.work_ahead(), self._most_ahead)
-        moving = min(moving, max(self._places, self._most_ahead))
+        moving = min(moving, self._most_moving)
         needed = min(room, self._places + aside + 1)
         wanted = min(room, self._places + 2 * aside + moving + max(1, math.ceil(ahead)))
         is_off = not needed <= self.count <= room * 1.25 or not 0.5 <= wanted / self.count <= 1.5

@@ -12,7 +12,12 @@ from twopool.wire.frames import Delivery
 
 # Reading a burst holds the loop, so the secondary pool's bursts are kept short.
 MOST_AHEAD = {Place.PRIMARY: 2000, Place.SECONDARY: 400}
+# A backlog that keeps failing is not hurried: a retry costs the broker many deliveries' work, and
+# fresh messages would wait behind that. So failures do not deepen the secondary pool's prefetch.
+MOST_MOVING = {Place.PRIMARY: 2000, Place.SECONDARY: 0}
 
+_DONE = (Outcome.SUCCEEDED, Outcome.PARKED, Outcome.RERUN)
+_HANDLED = {Place.PRIMARY: (*_DONE, Outcome.RETRIED), Place.SECONDARY: _DONE}
 _PASSED = (Outcome.FOLDED, Outcome.SCHEDULED, Outcome.DEMOTED, Outcome.SUSPECTED)
 
 
@@ -20,7 +25,8 @@ class Pacer:
     def __init__(self, site: Site, buffer: BufferSettings | None, feed: Feed, meter: Meter) -> None:
         slots, buffered = site.concurrency, buffer.size if buffer else 0
         places = slots * (buffered if site.handler.batch else 1) + buffered
-        self._prefetch = Prefetch(slots, places, MOST_AHEAD[site.pool])
+        self._prefetch = Prefetch(slots, places, MOST_AHEAD[site.pool], MOST_MOVING[site.pool])
+        self._counted = _HANDLED[site.pool]
         self._throttled = site.throttle.limits(site.pool)
         self._now = site.shared.clock.monotonic
         self._feed = feed
@@ -38,7 +44,7 @@ class Pacer:
         now = self._now()
         elapsed, self._measured = now - self._measured, now
         passed = sum(self._outcomes[outcome] for outcome in _PASSED)
-        handled = self._outcomes.total() - passed - self._outcomes[Outcome.RELEASED]
+        handled = sum(self._outcomes[outcome] for outcome in self._counted)
         # Slots that rest for a rate or a breaker are as slow as busy ones.
         busy = elapsed if backlog and self._throttled else busy
         self._prefetch.handled.note(handled - self._handled, busy)
