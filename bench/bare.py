@@ -66,8 +66,8 @@ class BareClient:
         self._reader.close()
         self._socket.close()
 
-    def declare(self, queue: str) -> None:
-        self._call(Queue.Declare(queue=queue, durable=True, arguments={"x-queue-type": "quorum"}))
+    def declare(self, queue: str, arguments: dict[str, Any]) -> None:
+        self._call(Queue.Declare(queue=queue, durable=True, arguments=arguments))
 
     def inspect(self, queue: str) -> tuple[int, int]:
         """How many messages are ready, and how many consumers there are."""
@@ -106,8 +106,8 @@ class BareClient:
             while self._confirmed + 1 in self._confirmed_early:
                 self._confirmed += 1
 
-    def drain(self, queue: str, prefetch: int) -> Iterator[int]:
-        """Acknowledges messages of one frame without looking at them, and yields the total."""
+    def drain(self, queue: str, prefetch: int) -> Iterator[tuple[int, bytes]]:
+        """Acknowledges messages of one frame unread. Yields the total, and the latest frames."""
         self._call(Basic.Qos(prefetch_count=prefetch))
         self._send(Basic.Consume(queue=queue))
         pending, total = b"", 0
@@ -120,10 +120,10 @@ class BareClient:
                     break
                 start += _HEAD.size + size + 1
                 total += kind == _BODY_FRAME
-            pending = pending[start:]
             if total > before:
                 self._send(Basic.Ack(delivery_tag=total, multiple=True))
-                yield total
+            yield total, pending[:start]
+            pending = pending[start:]
 
     def _send(self, method: Frame | ProtocolHeader, channel: int = 1) -> None:
         self._socket.sendall(frame.marshal(method, channel))

@@ -50,7 +50,7 @@ def _retry_every(delay: str) -> str:
 
 def _folding(key: str) -> dict[str, object]:
     # Folded copies are counted when their survivor runs, so a long wait would start the clock late.
-    buffer = 'buffer = { size = 500, max_wait = "20ms" }'
+    buffer = 'buffer = { size = 500, max_wait = "100ms", idle = "10ms" }'
     toml = f'kind = "reference"\n{buffer}\ndedup = {{ key = "{key}" }}'
     return {"handler": "folded", "toml": toml}
 
@@ -89,7 +89,7 @@ HEADLINES = [
         "retry",
         "Each message fails once and returns after 1 s",
         partial(throughput.retry, counts=_FEWER_RETRIES),
-        (TWOPOOL, _REJECTING, *PEERS),
+        (TWOPOOL, _REJECTING, *PEERS, BARE),
         job=Job(handler="scripted"),
     ),
 ]

@@ -1,25 +1,34 @@
 """Not a library, but the limit: a blocking socket that counts frames and acknowledges them in bulk,
-with a prefetch of 1,000. It decodes nothing and runs no handler."""
+with a prefetch of 1,000. It decodes nothing and runs no handler. For a retry it publishes a
+ready-made copy to one TTL queue, with no headers, and does not wait for the confirm."""
 
 from itertools import repeat
 
 from bench.bare import BareClient, Sample
+from bench.contestants import recipe
 from bench.job import Letter, encode, payload
-from bench.probe import DONE
+from bench.probe import DONE, FAILED
 from bench.work import IN_FLIGHT, cells, job
 
 QUEUE = "bare"
+QUORUM = {"x-queue-type": "quorum"}
 PERSISTENT = b"\x10\x00\x02"
 
 client = BareClient(job.url)
-client.declare(QUEUE)
+retries = job.handler == "scripted"
+for name, arguments in (recipe.queues(QUEUE) if retries else {QUEUE: QUORUM}).items():
+    client.declare(name, arguments)
 body = encode(payload(job.size))
 message = Sample(QUEUE, "", QUEUE, PERSISTENT, body).encoder()(body)
 
 
 def work(pool: str) -> None:
-    for total in client.drain(QUEUE, job.prefetch()):
-        cells[DONE] = total
+    copy = Sample(QUEUE, "", recipe.queue_for(QUEUE, "scheduled"), PERSISTENT, body).encoder()(body)
+    for total, frames in client.drain(QUEUE, job.prefetch()):
+        cells[DONE] = cells[DONE] + frames.count(b"x-first-death-queue") if retries else total
+        if (failed := total - cells[DONE] - cells[FAILED]) > 0:
+            client.publish(copy * failed, failed)
+            cells[FAILED] += failed
 
 
 def sample(letter: Letter) -> None:
