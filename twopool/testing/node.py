@@ -168,7 +168,8 @@ class Node(Endpoint):
 
     def _is_serving(self) -> bool:
         try:
-            return bool(self.api("GET", "health", "checks", "protocol-listener", "amqp"))
+            self.api("GET", "health", "checks", "protocol-listener", "amqp")
+            return bool(self.version)  # on 4.2 the overview fails for a moment longer
         except (OSError, HTTPException, TwopoolError):
             return False
 
