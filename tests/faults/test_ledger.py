@@ -15,7 +15,7 @@ ACKS_ON_ARRIVAL = """
         deliver(self, deliveries)
         for delivery in deliveries:
             self.ack(delivery.tag)
-        self._flush()
+        self._writer.flush()
 
     RabbitSubscription.on_deliveries = acknowledge_first
 """

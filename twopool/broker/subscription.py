@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from aiormq.abc import AbstractChannel
 
+from twopool.broker.ack_writer import AckWriter
 from twopool.broker.link import Link
 from twopool.broker.port import Receiver
 from twopool.errors import BrokerError
@@ -16,10 +17,6 @@ from twopool.wire.frames import Closed, Delivery, Signal
 # A channel keeps back the acks for a quorum queue past the first 32 in flight, and drops them if
 # it closes. Only cancelling a consumer flushes them.
 SAFE_ACKS = 24
-
-# Each write of acks is an entry in the queue's log. Under a deep prefetch, a few wait for company.
-DEEP = 256
-LINGER = 0.005
 
 ACKS_TAKE = 0.25  # seconds, at most, until the deliveries that they make room for have come
 
@@ -35,11 +32,11 @@ class RabbitSubscription:
         self._queue = queue
         self._receiver = receiver
         self._acks = Acks(channel.number)
-        self._done: list[int] = []
-        self._acks_since_cancel = 0
+        self._writer = AckWriter(self._acks, self._write)
+        self.ack = self._writer.add
+        self._prefetch = 0
         self._cancelled_up_to: float = 0
-        self._switching = self._node_may_be_dead = False
-        self._prefetch, self._worth_a_write, self._acked_at = 0, 1, -math.inf
+        self._node_may_be_dead = False
         self._consumer: str | None = None
         self._consumers = (f"twopool-{count}" for count in itertools.count(1))
         link.lane.listeners[channel.number] = self
@@ -47,40 +44,23 @@ class RabbitSubscription:
 
     @property
     def held(self) -> int:
-        return len(self._acks.open) - len(self._done)
+        return len(self._acks.open) - len(self._writer.waiting)
 
     async def set_prefetch(self, count: int) -> None:
-        # A consumer keeps the prefetch that it began with, so a new one takes over from the old.
-        old, self._consumer = self._consumer, next(self._consumers) if count else None
+        """A consumer keeps the prefetch that it began with, so a new one replaces the old."""
         # An ack would send more to the old one, and its cancel returns what is on the way.
-        self._switching = True
-        self._worth_a_write = max(1, count // 16) if count >= DEEP else 1
-        try:
+        with self._writer.paused(count):
             if count:
                 await self._let_deliveries_come()
-            self._prefetch = count
             async with self._link.requests():
-                if self._consumer is not None:
+                if count:
                     await self._channel.basic_qos(prefetch_count=count)
-                if old is not None:  # first, or later messages would overtake what it returns
-                    self._cancelled_up_to = math.inf
-                    await self._channel.basic_cancel(old)
-                    self._cancelled_up_to = self._acks.newest
-                    self._acks_since_cancel = 0
-                if self._consumer is not None:
+                await self._cancel()  # first, or later messages would overtake what it returns
+                if count:
+                    self._consumer, self._prefetch = next(self._consumers), count
                     await self._channel.basic_consume(
                         self._queue, _never_called, consumer_tag=self._consumer
                     )
-        finally:
-            self._switching = False
-            self._flush()
-
-    def ack(self, tag: int) -> None:
-        self._done.append(tag)
-        if len(self._done) == self._worth_a_write:
-            self._loop.call_soon(self._flush)
-        elif len(self._done) == 1:
-            self._loop.call_later(LINGER, self._flush)
 
     def nack(self, tag: int, *, requeue: bool) -> None:
         self._write(self._acks.nack(tag, requeue=requeue))
@@ -90,8 +70,8 @@ class RabbitSubscription:
         return self._node_may_be_dead and tag <= self._cancelled_up_to
 
     async def close(self) -> None:
-        self._flush()
-        if self._acks_since_cancel > SAFE_ACKS and not self.ended.done():
+        self._writer.flush()
+        if self._writer.written > SAFE_ACKS and not self.ended.done():
             self._receiver = lambda _: None
             with suppress(BrokerError):
                 if self._consumer is None:
@@ -112,20 +92,19 @@ class RabbitSubscription:
 
     async def _let_deliveries_come(self) -> None:
         """Until the consumer is full, or its last acks can bring no more."""
-        acks, until = self._acks, self._acked_at + ACKS_TAKE
+        acks, until = self._acks, self._writer.written_at + ACKS_TAKE
         room = self._prefetch - sum(tag > self._cancelled_up_to for tag in acks.open)
         full_at = acks.newest + room
         while acks.newest < full_at and self._loop.time() < until and not self.ended.done():
             await asyncio.sleep(0.001)
 
-    def _flush(self) -> None:
-        if self._switching or not self._done:
-            return
-        self._acked_at = self._loop.time()
-        acks = self._acks.ack(self._done)
-        self._acks_since_cancel += len(acks)
-        self._write(b"".join(acks))
-        self._done = []
+    async def _cancel(self) -> None:
+        if (old := self._consumer) is not None:
+            self._consumer, self._prefetch = None, 0
+            self._cancelled_up_to = math.inf
+            await self._channel.basic_cancel(old)
+            self._cancelled_up_to = self._acks.newest
+            self._writer.written = 0
 
     def _write(self, data: bytes) -> None:
         if data and not self.ended.done():
