@@ -48,16 +48,19 @@ async def read_status(live: LiveNamespace) -> Status:
     }
     levels = [await look(names.level(level)) for level in range(LEVELS)]
     stray = await look(names.stray)
-    await asyncio.sleep(SWITCH_SECONDS)
-    for route, queues in routes.items():
-        for place, queue in queues.items():
-            if _lacks_consumer(place, queue):
-                queues[place] = await look(names.queue(route, place))
+    if doubted := [(route, place) for route in routes for place in _deaf(routes[route])]:
+        await asyncio.sleep(SWITCH_SECONDS)
+        for route, place in doubted:
+            routes[route][place] = await look(names.queue(route, place))
     warnings = _warnings(routes, [*levels, stray])
     if stray.ready:
         warnings.append("stray messages wait for a route that was gone: run `twopool declare`")
     ladder = sum(level.ready or 0 for level in levels)
     return Status(names.namespace, routes, ladder, stray.ready or 0, warnings, not_checked)
+
+
+def _deaf(queues: dict[Place, QueueStatus]) -> list[Place]:
+    return [place for place, queue in queues.items() if _lacks_consumer(place, queue)]
 
 
 def _lacks_consumer(place: Place, queue: QueueStatus) -> bool:
@@ -88,7 +91,7 @@ def _warnings(routes: dict[str, dict[Place, QueueStatus]], shared: list[QueueSta
     warnings = [
         f"route {route} has no consumer on: {', '.join(deaf)}"
         for route, queues in routes.items()
-        if (deaf := [place for place, queue in queues.items() if _lacks_consumer(place, queue)])
+        if (deaf := _deaf(queues))
     ]
     every = [*shared, *(queue for queues in routes.values() for queue in queues.values())]
     if missing := sum(queue.ready is None for queue in every):
