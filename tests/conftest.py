@@ -12,10 +12,11 @@ from yarl import URL
 
 from tests.support import Client, Process
 from tests.support.commands import TWOPOOL
+from tests.support.nodes import slow_down_disk
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import PATIENCE
 from twopool.runtime.tether import tethered
-from twopool.testing.node import Endpoint, throwaway_node
+from twopool.testing.node import Endpoint, Node, throwaway_node
 from twopool.testing.processes import reserved_port
 
 settings.register_profile(
@@ -33,6 +34,22 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--long-soak", action="store_true", help="200,000 messages and 100 faults")
+    parser.addoption("--slow-disk", type=int, metavar="MS", help="nodes write up to this late")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _slow_disk(request):
+    """What loses a race with the broker once in a thousand runs then loses it in most."""
+    start = Node.start
+
+    def start_slowed(node):
+        start(node)
+        slow_down_disk(node, 0, most_ms)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if most_ms := request.config.getoption("--slow-disk"):
+            patch.setattr(Node, "start", start_slowed)
+        yield
 
 
 @pytest.fixture(autouse=True)

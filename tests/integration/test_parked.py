@@ -17,7 +17,7 @@ from tests.support import eventually, fields, header_entries, odd_properties, so
 from tests.support.commands import TWOPOOL
 from tests.support.embedded import running
 from twopool import App, Park
-from twopool.operate import parked
+from twopool.operate import export_line, parked
 from twopool.runtime.tether import tethered
 
 PRIMARY, SECONDARY, PARKED = (
@@ -87,6 +87,27 @@ def test_looking_thirty_times_consumes_nothing(park, client):
     for _ in range(30):
         assert ask("list")["count"] == 50
     assert numbers(client, PARKED) == list(range(50))
+
+
+def test_a_command_refuses_while_another_consumer_holds_messages(park, client):
+    park(range(3))
+    client.call(Basic.Consume(queue=PARKED))
+    done = twopool("parked", "replay", "orders")
+    assert (done.exit_code, done.stdout) == (3, "")
+    assert "has 1 consumer(s)" in done.stderr
+
+
+def test_a_command_fails_if_another_consumer_takes_messages_meanwhile(park, client, monkeypatch):
+    park(range(20))
+
+    def take_the_rest(_):
+        client.take(PARKED)
+        return b""
+
+    monkeypatch.setattr(export_line, "write", take_the_rest)
+    done = twopool("parked", "export", "orders")
+    assert done.exit_code == 3
+    assert "another consumer took 16 message(s)" in done.stderr
 
 
 def test_groups_are_bounded_when_every_error_differs(park, monkeypatch):

@@ -6,6 +6,7 @@ It shares no code with twopool, and leaves properties as bytes.
 import json
 import socket
 import struct
+import time
 from dataclasses import dataclass
 
 from pamqp import decode, frame
@@ -13,9 +14,11 @@ from pamqp.commands import Basic, Channel, Confirm, Connection, Queue
 from yarl import URL
 
 from tests.support.properties import encode, header_entries
+from tests.support.waiting import eventually
 
 METHOD, HEADER, BODY = 1, 2, 3
 FRAME_MAX = 131072
+QUEUE_TIMEOUT = 0.25  # then the broker answers for a quorum queue, with two zeros
 
 
 class Refused(Exception):
@@ -124,7 +127,7 @@ class Client:
 
     def count(self, queue):
         """Messages that are ready: those in a consumer's hands are left out."""
-        return self.call(Queue.Declare(queue=queue, passive=True)).message_count
+        return self._counts(queue).message_count
 
     def consumers(self, queue):
         """Also 0 for a queue that is not there yet."""
@@ -148,9 +151,17 @@ class Client:
             self.call(Basic.Qos())  # answered only once the channel has dealt with the above
         return messages
 
+    def _counts(self, queue):
+        def answer_in_time():
+            began = time.monotonic()
+            answer = self.call(Queue.Declare(queue=queue, passive=True))
+            return time.monotonic() - began < QUEUE_TIMEOUT and [answer]
+
+        return eventually(answer_in_time)[0]
+
     def _look_at(self, queue):
         try:
-            return self.call(Queue.Declare(queue=queue, passive=True))
+            return self._counts(queue)
         except Refused as refusal:
             if "NOT_FOUND" not in str(refusal):
                 raise

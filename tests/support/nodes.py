@@ -32,6 +32,31 @@ def _set_watermark(node, share, alarm):
     eventually(lambda: ("memory" in node.ctl("eval", "rabbit_alarm:get_alarms().")) == alarm)
 
 
+def slow_down_disk(node, least_ms, most_ms):
+    """For good, quorum queues apply each ack, return and publish up to that much later."""
+    node.ctl(
+        "eval",
+        f"""spawn(fun Lag() ->
+            catch sys:suspend(ra_log_wal),
+            timer:sleep({least_ms} + rand:uniform({most_ms - least_ms})),
+            catch sys:resume(ra_log_wal),
+            timer:sleep(1),
+            Lag()
+        end).""",
+    )
+
+
+@contextmanager
+def busy_queue(node, vhost, queue):
+    """A quorum queue that answers nothing meanwhile."""
+    name = f'binary_to_atom(<<"{vhost}_{queue}">>)'
+    node.ctl("eval", f"ok = sys:suspend({name}).")
+    try:
+        yield
+    finally:
+        node.ctl("eval", f"ok = sys:resume({name}).")
+
+
 def close_connections(node, vhost, *, expected):
     """Have the broker close twopool's connections, once it lists that many. Not the test's own."""
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import math
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Self
@@ -49,6 +51,7 @@ class Link:
         self.url = url
         self.lane = lane
         self.is_clustered = False  # as far as the list of URLs tells
+        self.round_trip = math.inf  # seconds, the least that opening a channel took
         self.frame_max = client.connection_tune.frame_max or 2**31
         self._client = client
         # aiormq would reuse a closed channel's number at once, maybe before the broker frees it.
@@ -97,8 +100,10 @@ class Link:
     async def channel(self, *, confirms: bool = False) -> AbstractChannel:
         for number in itertools.islice(self._numbers, 2**16):
             if self.is_open and number not in self._client.channels:
+                began = time.monotonic()
                 async with self.requests():
                     channel = await self._client.channel(number, publisher_confirms=confirms)
+                self.round_trip = min(self.round_trip, time.monotonic() - began)
                 if self.is_open:
                     return channel
             if self.lane.closed:

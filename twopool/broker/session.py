@@ -1,6 +1,7 @@
 """A connection that is replaced when it is lost, and the requests made over it."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
@@ -15,6 +16,10 @@ from twopool.broker.port import Binding, Exchange, Queue, Receiver
 from twopool.broker.subscription import RabbitSubscription
 from twopool.config import describe
 from twopool.errors import AccessRefused, Rejected, Unavailable
+
+# When a quorum queue does not answer within 250 ms, the broker says that it is empty.
+DOUBTFUL_AFTER = 0.2
+COUNT_TRIES = 80
 
 
 class RabbitSession:
@@ -101,10 +106,18 @@ class RabbitSession:
         return await _found(look())
 
     async def has_queue(self, name: str) -> bool:
-        return await _found(self.count(name))
+        return await _found(self._ask_count(name))
 
     async def count(self, queue: str) -> tuple[int, int]:
-        """Ready messages and consumers. A slow leader reports 0, so 0 proves nothing."""
+        """Ready messages and consumers. A queue with no leader has 0, so 0 proves nothing."""
+        for _ in range(COUNT_TRIES):
+            link, began = await self.link(), time.monotonic()
+            counts = await self._ask_count(queue)
+            if any(counts) or time.monotonic() - began < link.round_trip + DOUBTFUL_AFTER:
+                return counts
+        raise Unavailable(f"queue {queue} is too busy to count its messages")
+
+    async def _ask_count(self, queue: str) -> tuple[int, int]:
         async with self.channel() as channel:
             reply = await channel.queue_declare(queue, passive=True)
         return reply.message_count or 0, reply.consumer_count or 0

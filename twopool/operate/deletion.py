@@ -68,9 +68,7 @@ async def _fresh_sample(live: LiveNamespace, queue: str, seen: set[int | None]) 
 
 
 async def _refuse_if_in_use(live: LiveNamespace, queue: str) -> None:
-    await live.refuse_if_consumed(queue)
-    ready, _ = await live.session.count(queue)
-    if ready:
+    if ready := await live.refuse_if_consumed(queue):
         raise NotEmpty(f"queue {queue} was kept: it holds {ready:,} message(s)")
 
 

@@ -15,7 +15,7 @@ from twopool.config import Config, Settings
 from twopool.envelope import Envelope
 from twopool.errors import TopologyError
 from twopool.notes import Place
-from twopool.operate.transfer import Copy, transfer
+from twopool.operate.transfer import Copy, settled_count, transfer
 from twopool.policy.admission import with_absolute_times
 from twopool.topology.drift import Drift
 from twopool.topology.names import Names, Target
@@ -23,7 +23,6 @@ from twopool.topology.survey import queue_bindings, survey
 from twopool.wire.frames import Delivery
 
 CONFIRM_SECONDS = 60
-LINGER_SECONDS = (0, 0.1, 0.5, 2.5)
 SWITCH_SECONDS = 0.05  # longer than a worker is without a consumer when it changes its prefetch
 
 
@@ -61,17 +60,14 @@ class LiveNamespace:
         every = await asyncio.to_thread(queue_bindings, self.management)
         return [binding for binding in every if binding.queue == queue]
 
-    async def refuse_if_consumed(self, queue: str) -> None:
-        """A quorum queue counts a consumer that has left until its last acks are applied."""
-        for pause in LINGER_SECONDS:
+    async def refuse_if_consumed(self, queue: str) -> int:
+        """Otherwise, how many messages are ready."""
+        for pause in (0, SWITCH_SECONDS):
             await asyncio.sleep(pause)
-            _, consumers = await self.session.count(queue)
-            if not consumers:
-                await asyncio.sleep(SWITCH_SECONDS)
-                _, consumers = await self.session.count(queue)
-            if not consumers:
-                return
-        raise TopologyError(f"queue {queue} has {consumers} consumer(s): stop them first")
+            ready, consumers = await settled_count(self.session, queue)
+            if consumers:
+                raise TopologyError(f"queue {queue} has {consumers} consumer(s): stop them first")
+        return ready
 
     async def move(self, queue: str, where: Callable[[Delivery], Destination | None]) -> int:
         """Move what is in a queue now. A message with no destination stays."""

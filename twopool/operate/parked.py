@@ -126,9 +126,10 @@ class Parked:
         session, limit, count = self._live.session, self._selection.limit or math.inf, 0
         if not await session.has_queue(self._queue):
             raise TopologyError(f"there is no queue {self._queue}: run `twopool declare`")
-        ready, _ = await session.count(self._queue)
+        # What another reader holds would be left out without a word.
+        unseen = await self._live.refuse_if_consumed(self._queue)
         quiet = nullcontext(lambda _: None)
-        with self._live.progress.bar(self._queue, ready) if bar else quiet as advance:
+        with self._live.progress.bar(self._queue, unseen) if bar else quiet as advance:
             async with aclosing(pages(session, self._queue)) as reading:
                 async for page in reading:
                     chosen: list[ParkedMessage] = []
@@ -137,8 +138,13 @@ class Parked:
                             chosen.append(message)
                     await act(page, chosen)
                     advance(len(page.deliveries))
+                    unseen -= len(page.deliveries)
                     if (count := count + len(chosen)) >= limit:
-                        break
+                        return count
+        if unseen > 0:
+            raise TopologyError(
+                f"another consumer took {unseen:,} message(s) from {self._queue}: try again"
+            )
         return count
 
     def _open(self, delivery: Delivery) -> ParkedMessage:

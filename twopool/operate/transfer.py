@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from twopool.broker.port import Sender, Subscription
 from twopool.broker.session import RabbitSession
-from twopool.errors import Unavailable
+from twopool.errors import BrokerError, Unavailable
 from twopool.runtime.settle import ack_if_confirmed
 from twopool.wire.frames import Delivery
 
 QUIET = 0.5  # seconds without a delivery, after which the broker is asked what is left
 PATIENCE = 60  # such spells in a row, while it says that messages are left
+LINGER_POLLS, LINGER_PAUSE = 150, 0.02
 LARGEST_PAGE = 2000
 LARGEST_PAGE_BYTES = 32 << 20
 
@@ -29,10 +30,23 @@ class Copy(NamedTuple):
     body: bytes
 
 
+async def settled_count(session: RabbitSession, queue: str) -> tuple[int, int]:
+    """Ready messages and consumers, once those that are leaving have had time to go.
+
+    A quorum queue counts a consumer until its last acks and returns have reached the disk.
+    """
+    for _ in range(LINGER_POLLS):
+        ready, consumers = await session.count(queue)
+        if not consumers:
+            break
+        await asyncio.sleep(LINGER_PAUSE)
+    return ready, consumers
+
+
 async def pages(session: RabbitSession, queue: str) -> AsyncGenerator[Page]:
     """What the queue holds now, each message once. Use it under `aclosing`.
 
-    Whatever is not acknowledged goes back when it closes. It consumes, because `basic.get`
+    Whatever is not acknowledged is back once it has closed. It consumes, because `basic.get`
     would go through aio-pika's decoder.
     """
     left, _ = await session.count(queue)
@@ -73,7 +87,11 @@ async def pages(session: RabbitSession, queue: str) -> AsyncGenerator[Page]:
             size = max(1, min(size * 8, LARGEST_PAGE, LARGEST_PAGE_BYTES // largest))
             yield Page(source, page)
     finally:
+        is_lost = source.ended.done()
         await source.close()
+        if not is_lost:
+            with suppress(BrokerError):
+                await settled_count(session, queue)
 
 
 async def move(page: Page, sender: Sender, copy_of: Callable[[Delivery], Copy | None]) -> int:
