@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import textwrap
@@ -81,7 +82,10 @@ def url(node, monkeypatch):
     """A vhost for this test alone, also set as TWOPOOL_URL."""
     with node.vhost() as address:
         monkeypatch.setenv("TWOPOOL_URL", address)
+        logged = len(node.log())
         yield address
+        crashes = re.findall(r"\[error\] \S+ \*\* .{,300}", node.log()[logged:])
+        print(*crashes[:50], sep="\n")  # pytest shows this only for a test that failed
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from pamqp.commands import Basic, Queue
 
-from tests.integration.test_declare import PRIMARY, differences, twopool
+from tests.integration.operating import twopool
+from tests.integration.test_declare import PRIMARY, differences
 from tests.support import Client, eventually, fields, odd_properties
 from tests.support.sampling import quickly_sampling_node
 from twopool.broker.rabbit import Rabbit

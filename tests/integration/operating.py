@@ -1,6 +1,7 @@
 """Short cuts for the tests of operators' commands, which would be slow as processes alone."""
 
 import asyncio
+import sys
 
 from click.testing import CliRunner
 
@@ -12,7 +13,9 @@ from twopool.topology import plan
 
 def twopool(*arguments, **options):
     """A command, in this process. The result has `exit_code`, `stdout` and `stderr`."""
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+    print(done.stderr[-2000:], end="", file=sys.stderr)  # pytest shows it for a test that failed
+    return done
 
 
 def declare(*, ladder=False):

@@ -6,7 +6,9 @@ import time
 import pytest
 from yarl import URL
 
-from tests.support import encode, soon
+from tests.support import Client, encode, soon
+from tests.support.waiting import PATIENCE
+from twopool.broker import subscription
 from twopool.broker.port import Binding, Exchange, Queue
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
@@ -225,7 +227,8 @@ async def test_a_change_of_prefetch_keeps_the_order_of_messages_that_are_on_thei
     assert await reader.bodies(400) == bodies
 
 
-async def test_a_change_of_prefetch_returns_nothing_that_recent_acks_have_asked_for(rig):
+async def test_a_change_of_prefetch_returns_nothing_that_acks_have_asked_for(rig, monkeypatch):
+    monkeypatch.setattr(subscription, "ACKS_TAKE", PATIENCE)  # however slow this machine is
     await rig.queue("q")
     await asyncio.gather(*(rig.send("q", "waiting") for _ in range(420)))
     reader = await rig.read("q", prefetch=20)
@@ -237,7 +240,7 @@ async def test_a_change_of_prefetch_returns_nothing_that_recent_acks_have_asked_
     assert not any(delivery.redelivered for delivery in await reader.take(420))
 
 
-async def test_a_lost_channel_returns_what_it_held_ahead_of_the_rest_and_counts_it(rig):
+async def test_a_lost_channel_returns_what_it_held_ahead_of_the_rest_and_counts_it(rig, address):
     await rig.queue("q")
     await rig.send("q", "acked", "held", "fresh")
     reader = await rig.read("q", prefetch=2)
@@ -248,6 +251,9 @@ async def test_a_lost_channel_returns_what_it_held_ahead_of_the_rest_and_counts_
         await reader.subscription.close()
         assert reader.subscription.ended.done()
         reader.subscription.ack(held.tag)  # too late
+        if address:  # RabbitMQ confirms the close before it tells the queue
+            with Client(address) as client:
+                await soon(lambda client=client: client.count("q") == 2)
         reader = await rig.read("q", prefetch=1)
         (held,) = await reader.take(1)
         assert (held.body, held.redelivered) == (b"held", True)

@@ -2,12 +2,11 @@ import json
 import time
 
 import pytest
-from click.testing import CliRunner
 from pamqp.commands import Exchange, Queue
 
+from tests.integration.operating import twopool
 from tests.support import eventually
 from twopool.broker.rabbit import Rabbit
-from twopool.cli.main import main
 from twopool.config import Route, parse_urls
 from twopool.errors import TopologyError
 from twopool.topology.declare import NotReady, ensure_route, ensure_shared
@@ -20,11 +19,6 @@ SHOP = """
 """
 PRIMARY = "shop.emails.primary"
 NAMES = Names("shop")
-
-
-def twopool(*arguments):
-    """In this process, which saves a second of imports for each of the many calls here."""
-    return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
 def differences():
