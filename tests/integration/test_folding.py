@@ -185,20 +185,21 @@ async def test_past_the_cap_copies_run_early(client, monkeypatch, cap, value):
         assert waiting(worker) == 10
 
 
-async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(client):
-    route = {"kind": "reference", "timeout": "200ms", "dedup": {"window": "2500ms"}}
+async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(client, monkeypatch):
+    route = {"kind": "reference", "timeout": "200ms", "dedup": LONG}
     app = App(Config(namespace="shop", ack_timeout="1s", routes={"prices": route}))
     runs = Runs(app, "prices")
     async with running(app) as worker:
-        began = time.time()
-        for count in (1, 2):
-            await app.publish("prices", 1)
-            await runs.reach(count)
+        await app.publish("prices", 1)
+        await finished(1, worker)
+        await app.publish("prices", 1)
+        await soon(lambda: outcomes(worker)["released"] >= 3)
+        assert len(runs) == 1
+        store = worker.pools[0].site.shared.store
+        monkeypatch.setattr(store, "_monotonic", lambda: time.monotonic() + 600)
         seen = await finished(2, worker)
-    assert seen["released"] >= 2
     assert not seen["suspected"]
-    assert (runs[1].attempt, runs[1].pool) == (1, "primary")
-    assert runs[1].at - began >= 2.5
+    assert [(run.attempt, run.pool) for run in runs] == [(1, "primary")] * 2
 
 
 async def test_a_fresh_success_retires_a_retry_but_not_a_copy_not_yet_due(client, any_store):
