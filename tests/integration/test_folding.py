@@ -40,6 +40,10 @@ def references(**settings):
     return shop(prices={"kind": "reference", **settings})
 
 
+def store_of(worker):
+    return worker.pools[0].site.shared.store
+
+
 def waiting(worker):
     return worker.pools[0].feeds[0].held
 
@@ -69,7 +73,7 @@ async def test_a_backlog_of_failed_references_takes_few_runs(client, request, fl
     runs = [Runs(app, "prices") for app in apps]
     async with AsyncExitStack() as stack:
         workers = [await stack.enter_async_context(running(app)) for app in apps]
-        clock = workers[0].pools[0].site.shared.store.clock if stamps == "their own" else "gone"
+        clock = store_of(workers[0]).clock if stamps == "their own" else "gone"
         failed = {"twopool-attempts": 1, "twopool-stamp": f"{clock}:1"}
         await fill(client, "prices", (n % 100 for n in range(count)), "secondary", headers=failed)
         await finished(count, *workers)
@@ -195,8 +199,7 @@ async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(clien
         await app.publish("prices", 1)
         await soon(lambda: outcomes(worker)["released"] >= 3)
         assert len(runs) == 1
-        store = worker.pools[0].site.shared.store
-        monkeypatch.setattr(store, "_monotonic", lambda: time.monotonic() + 600)
+        monkeypatch.setattr(store_of(worker), "_monotonic", lambda: time.monotonic() + 600)
         seen = await finished(2, worker)
     assert not seen["suspected"]
     assert [(run.attempt, run.pool) for run in runs] == [(1, "primary")] * 2
@@ -379,7 +382,7 @@ async def test_no_update_is_lost_when_redis_dies_and_returns(client, shared_stor
         await app.publish_many("prices", range(20))
 
     async with running(app) as worker:
-        store = worker.pools[0].site.shared.store
+        store = store_of(worker)
         for event, clock in [(redis_server.kill, "process"), (redis_server.start, "redis")]:
             await change_everything()
             event()
