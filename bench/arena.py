@@ -11,8 +11,8 @@ import trustme
 from yarl import URL
 
 from tests.support.proxy import Proxy
-from twopool.testing.node import Node, Tls, throwaway_node
-from twopool.testing.processes import LOOPBACK, scratch_folder
+from twopool.devbroker.node import Node, Tls, throwaway_node
+from twopool.devbroker.processes import LOOPBACK, scratch_folder
 
 Link = Literal["direct", "tls", "delayed"]
 ROUND_TRIP_SECONDS = 0.002

@@ -20,8 +20,8 @@ from bench.entrants import Entrant
 from bench.job import KEY, SENT, SERIAL, Job, Letter
 from bench.probe import DONE, Probe
 from tests.support.redis_server import RedisServer
-from twopool.runtime.tether import tethered
-from twopool.testing.processes import LOOPBACK, reserved_port, scratch_folder
+from twopool.devbroker.processes import LOOPBACK, reserved_port, scratch_folder
+from twopool.process_group import process_group
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 60
@@ -84,7 +84,9 @@ class Trial:
         command = [sys.executable, "-m", "bench.contestants", self.entrant.module, *arguments]
         env = inherited | own | self.job.environment()
         with (self._folder / "output").open("ab") as output:
-            process = tethered(command, env=env, cwd=self._folder, stdout=output, stderr=output)
+            process = process_group(
+                command, env=env, cwd=self._folder, stdout=output, stderr=output
+            )
             return self._running.enter_context(process)
 
     def failure(self, what: str) -> TrialError:

@@ -97,7 +97,7 @@ make_environment() {
 
 ensure_broker() {
     [ -n "${TWOPOOL_TEST_BROKER:-}" ] ||
-        python -c 'from twopool.testing.installed import find; exit(not find("rabbitmq-server"))' ||
+        python -c 'from twopool.devbroker.installed import find; exit(not find("rabbitmq-server"))' ||
         docker info >/dev/null 2>&1 ||
         install_programs rabbitmq-server
 }

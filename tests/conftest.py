@@ -16,9 +16,9 @@ from tests.support.commands import TWOPOOL
 from tests.support.nodes import slow_down_disk
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import PATIENCE
-from twopool.runtime.tether import tethered
-from twopool.testing.node import Endpoint, Node, throwaway_node
-from twopool.testing.processes import reserved_port
+from twopool.devbroker.node import Endpoint, Node, throwaway_node
+from twopool.devbroker.processes import reserved_port
+from twopool.process_group import process_group
 
 settings.register_profile(
     "seeded",
@@ -160,7 +160,9 @@ def spawn(tmp_path):
         with file.open("wb") as output:
             command = [program, *map(str, arguments)]
             options = {"env": os.environ | (env or {}), "cwd": cwd}
-            popen = stack.enter_context(tethered(command, stdout=output, stderr=output, **options))
+            popen = stack.enter_context(
+                process_group(command, stdout=output, stderr=output, **options)
+            )
         started.append(Process(popen, file))
         return started[-1]
 

@@ -11,13 +11,13 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 from twopool.config import Config, load_config, vhost
 from twopool.config.section import suggest
 from twopool.errors import ConfigError, seconds
-from twopool.notes import Place
+from twopool.handler import Handler
+from twopool.headers import QueueRole
 from twopool.observe.address import Address
 from twopool.policy import dedup
 from twopool.policy.keys import KeyFunction
 from twopool.publisher import Publisher
 from twopool.runtime import vitals
-from twopool.runtime.handler import Handler
 from twopool.runtime.hooks import ParkHook
 from twopool.runtime.worker import POOLS, Options, Surroundings, Worker
 from twopool.stores.failsafe import open_store
@@ -131,7 +131,7 @@ class App(Router, Publisher):
     ) -> Worker:
         if pool not in (None, *POOLS):
             raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
-        pools = (Place(pool),) if pool else POOLS
+        pools = (QueueRole(pool),) if pool else POOLS
         address = None if http is None else Address.parse(http)
         return self.worker(routes, Options(pools, seconds("grace", grace), declare, address))
 

@@ -1,4 +1,4 @@
-"""A delivery taken apart into the message that was sent and twopool's notes, and put together."""
+"""A delivery taken apart into the message that was sent and twopool's headers, and put together."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from twopool.notes import HEADERS, LEVEL_PREFIX, Notes, level_header, number
+from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, level_header, number
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import PERSISTENT, Properties, has_expiration
@@ -39,8 +39,8 @@ class Demotion(NamedTuple):
 class Envelope:
     properties: Properties
     body: bytes
-    notes: Notes
-    nonsense: list[str] = field(default_factory=list)  # the notes that could not be read
+    headers: Headers
+    invalid_headers: list[str] = field(default_factory=list)  # the headers that could not be read
     returns: int = 0  # how often the broker took this delivery back
     ttl_ms: int | None = None  # the producer's expiration, if it was still running
     demotion: Demotion | None = None
@@ -53,30 +53,30 @@ class Envelope:
         except Malformed:
             properties = Properties()
         noted, history = _take_headers(properties)
-        envelope = cls(properties, delivery.body, *Notes.read(noted))
+        envelope = cls(properties, delivery.body, *Headers.read(noted))
         if delivery.redelivered:
             envelope.returns = number(tables.read(history.get(b"x-delivery-count", b"V"))) or 1
-        if envelope.notes.packed is not None:
-            envelope._unpack(envelope.notes.packed)
-        if envelope.notes.routing_key is None:
+        if envelope.headers.packed is not None:
+            envelope._unpack(envelope.headers.packed)
+        if envelope.headers.routing_key is None:
             envelope._note_origin(delivery, _death(history, primary_queue))
         envelope._note_what_must_move()
         return envelope
 
-    def seal(self, notes: Notes, levels: tuple[int, ...] = ()) -> tuple[bytes, bytes]:
-        """The properties and body of a copy that carries these notes through these levels."""
+    def seal(self, headers: Headers, levels: tuple[int, ...] = ()) -> tuple[bytes, bytes]:
+        """The properties and body of a copy that carries these headers through these levels."""
         marks = list(map(_mark, levels))
         fields = self.properties.fields | {"delivery_mode": PERSISTENT}
-        sealed = Properties(fields, self.properties.headers + notes.entries() + marks).encode()
+        sealed = Properties(fields, self.properties.headers + headers.entries() + marks).encode()
         if len(sealed) <= ROOM:
             return sealed, self.body
         # With no room for more headers, the properties travel at the front of the body.
         packed = self.properties.encode()
-        noted = notes._replace(packed=len(packed)).entries()
+        noted = headers._replace(packed=len(packed)).entries()
         return Properties(fields, noted + marks).encode(), packed + self.body
 
     def _unpack(self, size: int) -> None:
-        self.notes = self.notes._replace(packed=None)
+        self.headers = self.headers._replace(packed=None)
         if size <= len(self.body):
             with suppress(Malformed):
                 self.properties = Properties.parse(self.body[:size])
@@ -88,38 +88,40 @@ class Envelope:
         match death:
             case {"exchange": str(exchange), "routing-keys": [str() | bytes() as first, *_]}:
                 key = first if isinstance(first, str) else tables.text(first)
-        self.notes = self.notes._replace(exchange=exchange, routing_key=key)
+        self.headers = self.headers._replace(exchange=exchange, routing_key=key)
         match death:
             case {"reason": "expired", "time": datetime() as at, "original-expiration": str(ttl)}:
-                self.notes = self.notes._replace(expiration=ttl)
+                self.headers = self.headers._replace(expiration=ttl)
                 # The broker's time is cut to whole seconds.
                 self.demotion = Demotion(int(at.timestamp() + 1) * 1000, number(ttl) or 0)
 
     def _note_what_must_move(self) -> None:
         """On a copy, `user_id` would be refused, `expiration` would fire and `CC` would fan out."""
-        fields, headers = self.properties.fields, self.properties.headers
+        fields, entries = self.properties.fields, self.properties.headers
         if "user_id" in fields:
-            self.notes = self.notes._replace(user_id=tables.text(fields.pop("user_id")))
+            self.headers = self.headers._replace(user_id=tables.text(fields.pop("user_id")))
         if "expiration" in fields:
-            self.notes = self.notes._replace(expiration=tables.text(fields.pop("expiration")))
-            self.ttl_ms = number(self.notes.expiration)
-        for entry in [entry for entry in headers if entry[0] == b"CC"]:
-            headers.remove(entry)
-            self.notes = self.notes._replace(cc=json.dumps(tables.read(entry[1]), default=repr))
+            self.headers = self.headers._replace(expiration=tables.text(fields.pop("expiration")))
+            self.ttl_ms = number(self.headers.expiration)
+        for entry in [entry for entry in entries if entry[0] == b"CC"]:
+            entries.remove(entry)
+            self.headers = self.headers._replace(cc=json.dumps(tables.read(entry[1]), default=repr))
 
     def sent_fields(self) -> dict[str, Any]:
         """The properties as the producer set them, without the headers."""
-        moved = {"user_id": self.notes.user_id, "expiration": self.notes.expiration}
+        moved = {"user_id": self.headers.user_id, "expiration": self.headers.expiration}
         return self.properties.read_fields() | {k: v for k, v in moved.items() if v is not None}
 
     def sent_headers(self) -> dict[str, Any]:
-        headers = self.properties.read_headers()
-        if self.notes.key is not None:
-            headers["twopool-key"] = self.notes.key
-        if self.notes.cc is not None:
+        sent = self.properties.read_headers()
+        if self.headers.key is not None:
+            sent["twopool-key"] = self.headers.key
+        if self.headers.group is not None:
+            sent["twopool-group"] = self.headers.group
+        if self.headers.cc is not None:
             with suppress(ValueError, RecursionError):
-                headers["CC"] = json.loads(self.notes.cc)
-        return headers
+                sent["CC"] = json.loads(self.headers.cc)
+        return sent
 
 
 @cache
@@ -128,7 +130,7 @@ def _mark(level: int) -> Entry:
 
 
 def _take_headers(properties: Properties) -> tuple[list[Entry], dict[bytes, bytes]]:
-    """Remove twopool's notes, and the record of past hops that would mislead on a copy."""
+    """Remove twopool's headers, and the record of past hops that would mislead on a copy."""
     noted, history, kept = [], {}, []
     for entry in properties.headers:
         name = entry[0]

@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 
 from twopool.envelope import Envelope
 from twopool.errors import InvalidBody
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.wire import tables
 from twopool.wire.frames import Delivery
 
@@ -61,7 +61,7 @@ class Message(Generic[T_co]):
         self,
         delivery: Delivery,
         envelope: Envelope | None = None,
-        pool: Place = Place.PRIMARY,
+        pool: QueueRole = QueueRole.PRIMARY,
         state: Any = None,
         decode: Decoder = decode_json,
     ) -> None:
@@ -84,7 +84,7 @@ class Message(Generic[T_co]):
 
     @property
     def envelope(self) -> Envelope:
-        """The raw properties and twopool's notes. Handlers rarely need it."""
+        """The raw properties and twopool's headers. Handlers rarely need it."""
         if self._opened is None:
             self._opened = Envelope.open(self._delivery)
         return self._opened
@@ -92,7 +92,7 @@ class Message(Generic[T_co]):
     @property
     def attempt(self) -> int:
         """1 on the first run."""
-        return 1 if self._opened is None else (self._opened.notes.attempts or 0) + 1
+        return 1 if self._opened is None else (self._opened.headers.attempts or 0) + 1
 
     @property
     def redelivered(self) -> bool:
@@ -101,18 +101,23 @@ class Message(Generic[T_co]):
 
     @property
     def exchange(self) -> str:
-        return self.envelope.notes.exchange or ""
+        return self.envelope.headers.exchange or ""
 
     @property
     def routing_key(self) -> str:
         if self._opened is None:
             return self._delivery.routing_key
-        return self._opened.notes.routing_key or ""
+        return self._opened.headers.routing_key or ""
 
     @property
     def key(self) -> str | None:
         """The producer's own duplicate key."""
-        return None if self._opened is None else self._opened.notes.key
+        return None if self._opened is None else self._opened.headers.key
+
+    @property
+    def group(self) -> str | None:
+        """Whose message it is: what the route's `group.key` reads, or the producer's `group=`."""
+        return None if self._opened is None else self._opened.headers.group
 
     @property
     def message_id(self) -> str | None:

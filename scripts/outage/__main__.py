@@ -20,11 +20,11 @@ from scripts.outage.provider import Provider, running_provider
 from scripts.outage.screen import Dashboard, Transcript, summary
 from scripts.outage.story import ROUTE, Story
 from twopool import Publisher
+from twopool.devbroker.node import Node, throwaway_node
+from twopool.devbroker.processes import scratch_folder
 from twopool.errors import TwopoolError
-from twopool.notes import Place
-from twopool.runtime.tether import tethered
-from twopool.testing.node import Node, throwaway_node
-from twopool.testing.processes import scratch_folder
+from twopool.headers import QueueRole
+from twopool.process_group import process_group
 from twopool.topology.names import Names
 
 TOPOLOGY = Path(__file__).parents[2] / "topology" / "notifications"
@@ -57,7 +57,7 @@ class Worker:
         self._log = folder / "worker.log"
         with self._log.open("wb") as log:
             command = [TWOPOOL, "run", "handlers:app"]
-            process = tethered(command, env=env, cwd=folder, stdout=log, stderr=log)
+            process = process_group(command, env=env, cwd=folder, stdout=log, stderr=log)
             self._process = stack.enter_context(process)
 
     def check(self) -> None:
@@ -74,14 +74,14 @@ async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
         queue = await channel.declare_queue(name, passive=True)
         return queue.declaration_result.message_count or 0
 
-    for place in Place:
-        ledger.depths[place] = await depth(NAMES.queue(ROUTE, place))
+    for role in QueueRole:
+        ledger.depths[role] = await depth(NAMES.queue(ROUTE, role))
     levels = [await depth(NAMES.level(level)) for level in range(LEVELS_IN_USE)]
     ledger.depths["ladder"] = sum(levels)
 
 
 async def await_worker(channel: AbstractChannel, worker: Worker) -> None:
-    primary = NAMES.queue(ROUTE, Place.PRIMARY)
+    primary = NAMES.queue(ROUTE, QueueRole.PRIMARY)
     while not (
         await channel.declare_queue(primary, passive=True)
     ).declaration_result.consumer_count:

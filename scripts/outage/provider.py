@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from twopool.testing.processes import LOOPBACK
+from twopool.devbroker.processes import LOOPBACK
 
 UNKNOWN_RECIPIENT = "nobody@example.invalid"
 SUCCESS_SECONDS = 0.003

@@ -5,7 +5,7 @@ import pytest
 from tests.faults.rig import level, queue
 from tests.support import eventually
 from tests.support.nodes import QUICK_DEAD_LETTERS, save_queues
-from twopool.testing.node import throwaway_cluster
+from twopool.devbroker.node import throwaway_cluster
 
 
 @pytest.fixture

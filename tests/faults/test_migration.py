@@ -18,7 +18,7 @@ from tests.support import Client, eventually, fields, odd_properties
 from tests.support.sampling import quickly_sampling_node
 from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.operate.transfer import pages
 
 BACKLOG = int(os.environ.get("TWOPOOL_TEST_BACKLOG", 3000))
@@ -138,19 +138,19 @@ def test_a_queue_is_kept_while_a_message_of_it_is_unacknowledged(url, client):
 
 
 def test_only_the_empty_queues_of_a_removed_route_go(write, client):
-    queue = {place: f"shop.emails.{place}" for place in Place}
-    parked = queue[Place.PARKED]
+    queue = {role: f"shop.emails.{role}" for role in QueueRole}
+    parked = queue[QueueRole.PARKED]
     client.publish("", parked, b"ready")
     client.call(Queue.Unbind(queue=parked, exchange="shop", routing_key="emails.parked"))
-    client.publish("", queue[Place.SUSPECT], b"has nowhere to go", expiration="1")
-    eventually(lambda: client.count(queue[Place.SUSPECT]) == 0)
+    client.publish("", queue[QueueRole.SUSPECT], b"has nowhere to go", expiration="1")
+    eventually(lambda: client.count(queue[QueueRole.SUSPECT]) == 0)
     write("twopool.toml", 'namespace = "shop"\n[routes.prices]')
 
     result = twopool("declare", "--migrate")
     assert result.exit_code == 3
     assert "it holds 1 message(s)" in result.stderr
     assert "1 awaiting dead-lettering" in result.stderr
-    assert [place for place in Place if client.exists(queue[place])] == ["suspect", "parked"]
+    assert [role for role in QueueRole if client.exists(queue[role])] == ["suspect", "parked"]
 
 
 def produce(url, stop):

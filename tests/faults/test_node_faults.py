@@ -10,9 +10,9 @@ from tests.faults.rig import NAMESPACE, open_gate, queue
 from tests.support import eventually
 from tests.support.nodes import QUICK_DEAD_LETTERS, crash, memory_alarm
 from twopool import Publisher
+from twopool.devbroker.node import throwaway_node
 from twopool.errors import Rejected
 from twopool.policy.prefetch import MOST_BYTES
-from twopool.testing.node import throwaway_node
 
 LIMIT = 2**20
 

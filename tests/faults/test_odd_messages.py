@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 
 from tests.support import encode, eventually, header_entries
-from twopool.notes import HEADERS
+from twopool.headers import HEADERS
 
 FRAME_ROOM = 131072 - 20
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.integration.operating import declare, twopool
 from tests.support.nodes import busy_queue, slow_down_disk
-from twopool.testing.node import throwaway_node
+from twopool.devbroker.node import throwaway_node
 
 PARKED = "shop.orders.parked"
 

@@ -15,7 +15,7 @@ import pytest
 from tests.faults.rig import queue
 from tests.support import eventually
 from tests.support.nodes import QUICK_DEAD_LETTERS, close_connections, crash, memory_alarm
-from twopool.testing.node import throwaway_node
+from twopool.devbroker.node import throwaway_node
 
 PLAIN = "[routes.work]\n[routes.idle]"
 FOLDING = """

@@ -15,7 +15,7 @@ from twopool import AccessRefused, Publisher, Rejected, Unavailable
 from twopool.broker.port import Queue
 from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
-from twopool.testing.node import Tls, throwaway_node
+from twopool.devbroker.node import Tls, throwaway_node
 
 PASSWORD = "a#b@c/d%e"
 LOGIN = f"ann:{quote(PASSWORD, safe='')}"

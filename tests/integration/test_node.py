@@ -13,8 +13,8 @@ from pamqp.commands import Basic
 from tests.support import Client, eventually, odd_properties
 from tests.support.nodes import crash
 from tests.support.proxy import Proxy
+from twopool.devbroker.node import SETTING, throwaway_node
 from twopool.errors import ConfigError, TwopoolError
-from twopool.testing.node import SETTING, throwaway_node
 
 
 def listeners(processes):

@@ -18,7 +18,7 @@ from tests.support.commands import TWOPOOL
 from tests.support.embedded import running
 from twopool import App, Park
 from twopool.operate import export_line, parked
-from twopool.runtime.tether import tethered
+from twopool.process_group import process_group
 
 PRIMARY, SECONDARY, PARKED = (
     f"shop.orders.{place}" for place in ("primary", "secondary", "parked")
@@ -271,7 +271,7 @@ def test_purge_asks_and_spares_what_was_parked_meanwhile(park, client, answer, l
 
     keyboard, terminal = pty.openpty()
     command = [TWOPOOL, "parked", "purge", "orders"]
-    with tethered(command, stdin=terminal, stderr=subprocess.PIPE) as purge:
+    with process_group(command, stdin=terminal, stderr=subprocess.PIPE) as purge:
         assert purge.stderr.read(26) == b"Delete 2 parked message(s)"
         park([3])
         os.write(keyboard, answer)
@@ -284,7 +284,7 @@ def test_purge_asks_and_spares_what_was_parked_meanwhile(park, client, answer, l
 def test_an_export_into_a_closed_pipe_fails_quietly_and_removes_nothing(park, client):
     park(range(3))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with tethered([TWOPOOL, "parked", "export", "orders"], **pipes) as process:
+    with process_group([TWOPOOL, "parked", "export", "orders"], **pipes) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 1)
     eventually(lambda: client.count(PARKED) == 3)

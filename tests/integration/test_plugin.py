@@ -10,7 +10,7 @@ def test_the_fixtures_give_a_harness_and_a_vhost_for_each_test(write, node):
         "conftest.py",
         f"""
         import pytest
-        from twopool.testing.node import Endpoint
+        from twopool.devbroker.node import Endpoint
 
         @pytest.fixture(scope="session")
         def twopool_node():
@@ -62,4 +62,4 @@ def test_the_plugin_imports_nothing_heavy_until_it_is_used():
     code = "import sys, twopool.testing.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "twopool.testing.plugin" in loaded
-    assert not {"pydantic", "aio_pika", "twopool.app", "twopool.testing.node"} & set(loaded)
+    assert not {"pydantic", "aio_pika", "twopool.app", "twopool.devbroker.node"} & set(loaded)

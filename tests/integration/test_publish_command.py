@@ -12,7 +12,7 @@ from tests.integration.operating import declare, twopool
 from tests.support import eventually, fields
 from tests.support.commands import TWOPOOL
 from tests.support.proxy import Proxy
-from twopool.runtime.tether import tethered
+from twopool.process_group import process_group
 
 PRIMARY, SECONDARY = "shop.emails.primary", "shop.emails.secondary"
 
@@ -106,7 +106,7 @@ def test_a_body_that_has_the_exports_key_is_sent_only_when_asked(declared, clien
 
 def test_a_slow_pipe_is_published_as_it_comes_until_interrupted(declared, client):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with tethered([TWOPOOL, "publish", "emails", "--json"], **pipes) as process:
+    with process_group([TWOPOOL, "publish", "emails", "--json"], **pipes) as process:
         for count, text in enumerate([b"1\n", b"2\n3"], start=1):
             process.stdin.write(text)
             process.stdin.flush()
@@ -137,7 +137,7 @@ def test_an_undeclared_route_publishes_nothing_and_says_so(config, url):
 
 def test_lines_after_one_that_the_broker_refused_are_named_as_in_doubt(declared, client):
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with tethered([TWOPOOL, "publish", "emails"], **pipes) as process:
+    with process_group([TWOPOOL, "publish", "emails"], **pipes) as process:
         process.stdin.write(b"1\n")
         process.stdin.flush()
         eventually(lambda: client.count(PRIMARY))

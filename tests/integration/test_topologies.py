@@ -15,8 +15,8 @@ import pytest
 
 from tests.support import eventually
 from tests.support.commands import ROOT
+from twopool.devbroker.processes import is_listening
 from twopool.testing import Harness
-from twopool.testing.processes import is_listening
 
 PRICES, STOREFRONT = ROOT / "topology" / "prices", ROOT / "topology" / "storefront"
 

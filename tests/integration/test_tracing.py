@@ -10,7 +10,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from tests.support import odd_properties, soon
 from tests.support.embedded import QUICK, running, shop
 from twopool import Retry
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.observe import spans, tracing
 
 pytestmark = pytest.mark.usefixtures("url")
@@ -89,4 +89,4 @@ async def test_without_an_sdk_nothing_is_wrapped_or_added():
         await app.publish("emails", 1)
         await soon(lambda: seen)
     assert seen == [{}]
-    assert tracing.handling(asyncio.sleep, "emails", Place.PRIMARY) is asyncio.sleep
+    assert tracing.handling(asyncio.sleep, "emails", QueueRole.PRIMARY) is asyncio.sleep

@@ -12,7 +12,7 @@ import psutil
 import uvloop
 
 from tests.support.embedded import shop
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.runtime.worker import Options
 from twopool.wire.frames import Delivery
 from twopool.wire.tables import short_string
@@ -61,7 +61,7 @@ async def main(count):
         pass
 
     worker = app.worker((), Options())
-    worker.sessions[Place.PRIMARY].subscribe = queue.subscribe
+    worker.sessions[QueueRole.PRIMARY].subscribe = queue.subscribe
     serving = asyncio.create_task(app.serve(worker))
     while queue.acked < count:
         await asyncio.sleep(0.1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from yarl import URL
 
-from twopool.testing.processes import LOOPBACK
+from twopool.devbroker.processes import LOOPBACK
 
 PROTOCOL_HEADER = 8
 METHOD_FRAME = 1

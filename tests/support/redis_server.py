@@ -5,8 +5,8 @@ import subprocess
 from contextlib import ExitStack
 
 from tests.support.waiting import eventually
-from twopool.runtime.tether import tethered
-from twopool.testing.processes import LOOPBACK, is_listening
+from twopool.devbroker.processes import LOOPBACK, is_listening
+from twopool.process_group import process_group
 
 
 class RedisServer:
@@ -21,7 +21,7 @@ class RedisServer:
         program = shutil.which("redis-server") or shutil.which("valkey-server")
         assert program, "redis-server is not installed: run scripts/test"
         command = [program, "--bind", LOOPBACK, "--port", str(self.port), "--save", ""]
-        server = tethered(command, cwd=self._folder, stdout=subprocess.DEVNULL)
+        server = process_group(command, cwd=self._folder, stdout=subprocess.DEVNULL)
         self.pid = self._running.enter_context(server).pid
         eventually(lambda: is_listening(self.port))
 

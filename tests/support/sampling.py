@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from twopool.testing.node import throwaway_node
+from twopool.devbroker.node import throwaway_node
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 from twopool.envelope import Envelope
-from twopool.notes import Notes, Place
+from twopool.headers import Headers, QueueRole
 from twopool.policy import dedup, moves
 from twopool.policy.admission import admit
 from twopool.policy.dedup import Claim, Covered, Record, Rules, Stamp, Ticket
@@ -26,7 +26,7 @@ from twopool.policy.moves import Move
 from twopool.wire.properties import Properties
 
 KEYS = st.sampled_from([b"a", b"a", b"a", b"b"])
-POOLS = st.sampled_from([Place.PRIMARY, Place.SECONDARY])
+POOLS = st.sampled_from([QueueRole.PRIMARY, QueueRole.SECONDARY])
 SKEWS = st.sampled_from([0, 7, 10**6, 10**9])
 PICKS = st.integers(0, 5)
 LEASE = 10**6
@@ -35,8 +35,8 @@ LEASE = 10**6
 @dataclass(eq=False)
 class Copy:
     key: bytes
-    pool: Place
-    notes: Notes
+    pool: QueueRole
+    headers: Headers
     returns: int = 0
 
 
@@ -84,20 +84,20 @@ class Fleet(RuleBasedStateMachine):
     def change(self, key, pool, delay):
         self.now += 1
         self.changes[key].append(self.now + delay)
-        self.send(key, pool, Notes(due=self.now + delay if delay else None))
+        self.send(key, pool, Headers(due=self.now + delay if delay else None))
 
     @precondition(lambda self: self.queued)
     @rule(pick=PICKS, worker=PICKS)
     def deliver(self, pick, worker):
         self.now += 1
         copy, worker = self.queued.pop(pick % len(self.queued)), worker % 2 if self.shared else 0
-        envelope = Envelope(Properties(), b"", copy.notes, returns=copy.returns)
-        notes = admit(envelope, copy.pool, self.now)
-        if isinstance(notes, Move):
-            self.move(copy, notes)
+        envelope = Envelope(Properties(), b"", copy.headers, returns=copy.returns)
+        headers = admit(envelope, copy.pool, self.now)
+        if isinstance(headers, Move):
+            self.move(copy, headers)
             return
-        stamp = Stamp.read(notes.stamp, self.store.clock)
-        claim = Claim(copy.key, self.now + self.skews[worker], stamp, patient=bool(notes.again))
+        stamp = Stamp.read(headers.stamp, self.store.clock)
+        claim = Claim(copy.key, self.now + self.skews[worker], stamp, patient=bool(headers.again))
         self.line_up(Job(copy, worker, claim))
 
     @precondition(lambda self: self.waiting)
@@ -128,10 +128,10 @@ class Fleet(RuleBasedStateMachine):
             self.written[copy.key] = job.read
         overtaken = self.store.records[copy.key].finish(job.ticket, succeeds, rules, now)
         if not succeeds:
-            notes = copy.notes._replace(stamp=str(Stamp(self.store.clock, now)), again=None)
-            self.move(copy, moves.schedule(notes, self.now))
+            headers = copy.headers._replace(stamp=str(Stamp(self.store.clock, now)), again=None)
+            self.move(copy, moves.schedule(headers, self.now))
         elif dedup.must_run_again(job.claim, overtaken, rules):
-            self.move(copy, moves.rerun(copy.notes, copy.pool))
+            self.move(copy, moves.rerun(copy.headers, copy.pool))
         else:
             self.outcomes[copy] += 1
 
@@ -178,14 +178,14 @@ class Fleet(RuleBasedStateMachine):
         return sum(at <= self.now for at in self.changes[key])
 
     def rules_of(self, job):
-        return Rules(False, job.copy.pool is Place.SECONDARY, self.window, LEASE)
+        return Rules(False, job.copy.pool is QueueRole.SECONDARY, self.window, LEASE)
 
-    def send(self, key, pool, notes):
-        self.copies.append(Copy(key, pool, notes))
+    def send(self, key, pool, headers):
+        self.copies.append(Copy(key, pool, headers))
         self.queued.append(self.copies[-1])
 
     def move(self, copy, move):
-        self.send(copy.key, move.place, move.notes)
+        self.send(copy.key, move.role, move.headers)
         self.outcomes[copy] += 1
 
     def line_up(self, job):

@@ -11,7 +11,7 @@ from pamqp import decode
 from tests.support import encode, fields, header_entries, odd_properties
 from twopool import Message
 from twopool.envelope import ROOM, Envelope, is_plain
-from twopool.notes import HEADERS, Notes
+from twopool.headers import HEADERS, Headers
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
@@ -64,7 +64,7 @@ def delivery(properties, body=b"body", redelivered=False, to=("events", "order.p
 
 
 def round_trip(envelope, **changes):
-    sealed = envelope.seal(envelope.notes._replace(**changes), (3, 0))
+    sealed = envelope.seal(envelope.headers._replace(**changes), (3, 0))
     return sealed[0], Envelope.open(delivery(*sealed, to=("shop.dlx", "emails")))
 
 
@@ -81,7 +81,7 @@ def test_a_copy_keeps_all_other_bytes(short, headers, error):
         {name: bytes([len(value)]) + value for name, value in short.items()}
         | {"delivery_mode": b"\x02", "headers": None}
     )
-    assert third.notes == Notes(
+    assert third.headers == Headers(
         exchange="events", routing_key="order.paid", attempts=2, error=error
     )
     assert third.body == b"body"
@@ -138,7 +138,7 @@ def test_what_would_harm_a_copy_moves_into_notes_and_the_handler_still_sees_it()
 
 def test_a_copy_loses_the_marks_of_the_levels_that_it_has_passed():
     _, waited = round_trip(Envelope.open(delivery(b"\0\0")))
-    sealed, _ = waited.seal(waited.notes, (5,))
+    sealed, _ = waited.seal(waited.headers, (5,))
     assert [name for name in header_entries(sealed) if b"wait" in name] == [b"twopool-wait-05"]
 
 
@@ -147,7 +147,7 @@ def test_properties_with_no_room_for_notes_travel_in_the_body():
     sealed, again = round_trip(envelope, attempts=1)
     assert len(sealed) < ROOM
     assert (again.body, again.sent_headers()) == (b"body", {"big": "x" * 131_000})
-    assert again.notes.attempts == 1
+    assert again.headers.attempts == 1
 
 
 def test_only_the_routes_own_primary_queue_tells_where_a_message_came_from():
@@ -162,8 +162,8 @@ def test_only_the_routes_own_primary_queue_tells_where_a_message_came_from():
     arrived = delivery(encode(headers={"x-death": [death]}), to=("shop.dlx", "emails"))
     ours = Envelope.open(arrived, "shop.emails.primary")
     theirs = Envelope.open(arrived, "shop.prices.primary")
-    assert (ours.notes.routing_key, ours.demotion) == ("order.paid", (1_001_000, 9000))
-    assert (theirs.notes.routing_key, theirs.demotion) == ("emails", None)
+    assert (ours.headers.routing_key, ours.demotion) == ("order.paid", (1_001_000, 9000))
+    assert (theirs.headers.routing_key, theirs.demotion) == ("emails", None)
 
 
 def test_only_a_first_delivery_with_nothing_to_check_is_plain():
@@ -178,6 +178,6 @@ def test_the_headers_of_format_1_keep_their_names_and_meaning():
     texts = "key pool exchange routing-key user-id expiration cc error reason stamp"
     stored = dict.fromkeys([*numbers.split(), "again"], 7) | dict.fromkeys(texts.split(), "seven")
     entries = header_entries(encode(headers={f"twopool-{k}": v for k, v in stored.items()}))
-    notes, nonsense = Notes.read(list(entries.items()))
-    assert notes._asdict() == {name.replace("-", "_"): value for name, value in stored.items()}
+    headers, nonsense = Headers.read(list(entries.items()))
+    assert headers == Headers(**{name.replace("-", "_"): value for name, value in stored.items()})
     assert not nonsense

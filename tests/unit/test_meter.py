@@ -4,7 +4,7 @@ import random
 import pytest
 
 from twopool.clock import Clock
-from twopool.notes import Notes, Place
+from twopool.headers import Headers, QueueRole
 from twopool.observe import meter as meter_module
 from twopool.observe.address import Address
 from twopool.observe.meter import Meter
@@ -21,12 +21,12 @@ def _seeded(monkeypatch):
 
 
 def new_meter(batch=False):
-    return Meter("work", Place.PRIMARY, batch, Clock(lambda: 10, lambda: 1000), lambda _: None)
+    return Meter("work", QueueRole.PRIMARY, batch, Clock(lambda: 10, lambda: 1000), lambda _: None)
 
 
-def job(body, arrived=0, **notes):
-    properties = Properties({}, Notes(**notes).entries()).encode() if notes else b"\0\0"
-    return Job(Delivery(1, False, b"\0\0", properties, body), None, Place.PRIMARY, arrived)
+def job(body, arrived=0, **headers):
+    properties = Properties({}, Headers(**headers).entries()).encode() if headers else b"\0\0"
+    return Job(Delivery(1, False, b"\0\0", properties, body), None, QueueRole.PRIMARY, arrived)
 
 
 def steady(rate):
@@ -98,7 +98,7 @@ def test_the_routes_key_and_then_the_producers_beat_the_body():
 
 
 @pytest.mark.parametrize(
-    ("notes", "wait"),
+    ("headers", "wait"),
     [
         ({}, 1),
         ({"sent": 990_000}, 9),
@@ -107,9 +107,9 @@ def test_the_routes_key_and_then_the_producers_beat_the_body():
     ],
     ids=["from arrival", "from sending", "from the due time", "a producer's clock is ahead"],
 )
-def test_the_wait_is_counted(notes, wait):
+def test_the_wait_is_counted(headers, wait):
     meter = new_meter()
-    meter.ran([job(b"", arrived=8, **notes)], 9, 10)
+    meter.ran([job(b"", arrived=8, **headers)], 9, 10)
     assert meter.waits.read()[-1] == pytest.approx(wait)
 
 

@@ -5,16 +5,16 @@ from hypothesis import strategies as st
 from twopool import Park, Retry
 from twopool.config import Schedule
 from twopool.errors import InvalidBody
-from twopool.notes import Notes, Place, Reason
+from twopool.headers import Headers, QueueRole, Reason
 from twopool.policy import ladder
 from twopool.policy.retry import Failure, after_failure
 
 NOW = 1_000_000
 
 
-def fail(error, notes=Notes(), *, company=1, forgiven=False, chance=0, **schedule):  # noqa: B008
+def fail(error, headers=Headers(), *, company=1, forgiven=False, chance=0, **schedule):  # noqa: B008
     return after_failure(
-        notes, Failure(error, company, forgiven), Schedule(**schedule), NOW, chance
+        headers, Failure(error, company, forgiven), Schedule(**schedule), NOW, chance
     )
 
 
@@ -31,14 +31,14 @@ def test_a_delay_past_the_ladder_takes_every_level():
 @given(st.integers(0, 18), st.floats(0, 1))
 def test_a_retry_is_never_early_and_stays_within_its_jitter(spent, chance):
     shortest = min(2**spent, 600) * 1000
-    move = fail(OSError(), Notes(attempts=spent), chance=chance)
+    move = fail(OSError(), Headers(attempts=spent), chance=chance)
     assert shortest <= move.delay_ms <= shortest * 1.2
-    assert move.notes.due == NOW + move.delay_ms
-    assert (move.place, move.notes.attempts) == (Place.SECONDARY, spent + 1)
+    assert move.headers.due == NOW + move.delay_ms
+    assert (move.role, move.headers.attempts) == (QueueRole.SECONDARY, spent + 1)
 
 
 def test_jitter_spreads_retries_over_delays_with_few_hops():
-    delays = {fail(OSError(), Notes(attempts=15), chance=n / 100).delay_ms for n in range(100)}
+    delays = {fail(OSError(), Headers(attempts=15), chance=n / 100).delay_ms for n in range(100)}
     assert len(delays) > 8
     assert max(len(ladder.levels(delay)) for delay in delays) <= 4
 
@@ -53,43 +53,43 @@ def test_jitter_spreads_retries_over_delays_with_few_hops():
     ],
 )
 def test_a_parked_message_says_why_and_when(error, spent, reason, text):
-    move = fail(error, Notes(attempts=spent, first_failed=5))
-    assert move.place is Place.PARKED
-    assert move.notes == Notes(
+    move = fail(error, Headers(attempts=spent, first_failed=5))
+    assert move.role is QueueRole.PARKED
+    assert move.headers == Headers(
         attempts=spent + 1, reason=reason, error=text, first_failed=5, last_failed=NOW, parked=NOW
     )
 
 
 def test_a_handler_chooses_the_delay_and_whether_the_run_counts():
-    move = fail(Retry(after=30, count=False), Notes(attempts=19))
-    assert (move.delay_ms, move.notes.attempts) == (30_000, 19)
+    move = fail(Retry(after=30, count=False), Headers(attempts=19))
+    assert (move.delay_ms, move.headers.attempts) == (30_000, 19)
     assert fail(Retry(after=0, count=False)).delay_ms == ladder.TICK_MS
 
 
 def test_an_outage_spends_no_attempt_but_does_not_excuse_park():
-    assert fail(OSError(), Notes(attempts=19), forgiven=True).notes.attempts == 19
-    assert fail(Park(), forgiven=True).place is Place.PARKED
+    assert fail(OSError(), Headers(attempts=19), forgiven=True).headers.attempts == 19
+    assert fail(Park(), forgiven=True).role is QueueRole.PARKED
 
 
 def test_a_retry_wakes_when_it_expires_if_that_is_sooner():
-    assert fail(Retry(after=3600), Notes(expires=NOW + 500)).delay_ms == 501
+    assert fail(Retry(after=3600), Headers(expires=NOW + 500)).delay_ms == 501
 
 
 @given(st.integers(2, 10_000), st.integers(2, 30))
 def test_batches_shrink_so_that_the_last_attempt_runs_alone(size, attempts):
-    notes = Notes()
+    headers = Headers()
     while size > 1:
-        move = fail(OSError(), notes, company=size, attempts=attempts)
-        assert move.place is Place.SECONDARY
-        assert move.notes.batch < size
-        notes, size = move.notes, move.notes.batch
-    assert notes.attempts < attempts
+        move = fail(OSError(), headers, company=size, attempts=attempts)
+        assert move.role is QueueRole.SECONDARY
+        assert move.headers.batch < size
+        headers, size = move.headers, move.headers.batch
+    assert headers.attempts < attempts
 
 
 @pytest.mark.parametrize("error", [OSError(), Park("one of them")])
 def test_no_message_is_parked_for_its_company(error):
     move = fail(error, company=2, attempts=1)
-    assert (move.place, move.notes.batch) == (Place.SECONDARY, 1)
+    assert (move.role, move.headers.batch) == (QueueRole.SECONDARY, 1)
 
 
 def test_any_error_becomes_short_valid_text():
@@ -97,5 +97,5 @@ def test_any_error_becomes_short_valid_text():
         def __str__(self):
             raise RuntimeError
 
-    assert "Unprintable" in fail(Unprintable()).notes.error
-    assert len(fail(OSError("\ud800é" * 150_000)).notes.error.encode()) <= 2000
+    assert "Unprintable" in fail(Unprintable()).headers.error
+    assert len(fail(OSError("\ud800é" * 150_000)).headers.error.encode()) <= 2000

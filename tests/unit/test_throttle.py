@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 from twopool.config import BreakerSettings, Route
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.policy.throttle import Breaker, Throttle
 
-PRIMARY, SECONDARY = Place.PRIMARY, Place.SECONDARY
+PRIMARY, SECONDARY = QueueRole.PRIMARY, QueueRole.SECONDARY
 
 
 def starts(route, busy, seconds, step=0.001):

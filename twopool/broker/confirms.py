@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aiormq.abc import AbstractChannel
 
-from twopool.broker.link import Link
+from twopool.broker.connection import Connection
 from twopool.wire import frames
 from twopool.wire.frames import Blocked, Closed, Confirm, Delivery, Returned, Signal
 
@@ -36,8 +36,8 @@ class Callbacks:
 
 
 class Confirms:
-    def __init__(self, link: Link, channel: AbstractChannel, on: Callbacks) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, channel: AbstractChannel, on: Callbacks) -> None:
+        self.connection = connection
         self.blocked: str | None = None
         self._channel = channel
         self._on = on
@@ -46,7 +46,7 @@ class Confirms:
         self._numbered = 0
         self._exclusive = False
         self._returned: dict[bytes, int] = {}  # address: the last number written when it came back
-        link.lane.listeners[channel.number] = self
+        connection.transport.listeners[channel.number] = self
 
     def has_room_for(self, message: Outgoing) -> bool:
         if self.blocked is not None:
@@ -65,14 +65,14 @@ class Confirms:
         self._bytes += len(message.body) + len(message.properties)
         self._exclusive = message.alone
         message.writes += 1
-        number, frame_max = self._channel.number, self.link.frame_max
+        number, frame_max = self._channel.number, self.connection.frame_max
         return frames.publish(number, message.address, message.properties, message.body, frame_max)
 
     async def retire(self) -> None:
         """Close it, once the broker has answered for all that it carried."""
-        while self._unconfirmed and self.link.is_open:
+        while self._unconfirmed and self.connection.is_open:
             await asyncio.sleep(0.1)
-        await self.link.close_channel(self._channel)
+        await self.connection.close_channel(self._channel)
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
         """This channel consumes nothing."""

@@ -118,7 +118,7 @@ class RabbitSender:
                 self._opening = self._loop.create_task(self._open())
             return
         self._report_block(channel.blocked)
-        room = frames.room_for_properties(channel.link.frame_max)
+        room = frames.room_for_properties(channel.connection.frame_max)
         while waiting and channel.has_room_for(waiting[0]):
             message = waiting.popleft()
             if len(message.properties) > room:
@@ -126,7 +126,7 @@ class RabbitSender:
             if not message.future.done():
                 parts.append(channel.frame(message))
         if parts:
-            channel.link.lane.write(b"".join(parts))
+            channel.connection.transport.write(b"".join(parts))
 
     async def _open(self) -> None:
         await asyncio.sleep(self._lost_at + PAUSE - self._loop.time())
@@ -139,8 +139,8 @@ class RabbitSender:
         if not self._waiting:
             return
         try:
-            link = await self._session.link()
-            channel = await link.channel(confirms=True)
+            connection = await self._session.connection()
+            channel = await connection.channel(confirms=True)
         except BrokerError as fault:
             self._trouble = str(fault)
             if self._timeout is None or not isinstance(fault, AccessRefused):
@@ -150,7 +150,7 @@ class RabbitSender:
             return
         self._trouble = _SILENT
         on = Callbacks(self._returned, self._nacked, self._closed, self._flush_soon)
-        self._channel = Confirms(link, channel, on)
+        self._channel = Confirms(connection, channel, on)
 
     def _report_block(self, reason: str | None) -> None:
         if reason is not None and not self._blocked:
@@ -188,7 +188,7 @@ class RabbitSender:
     def _closed(self, channel: Confirms, closed: Closed, unconfirmed: list[Outgoing]) -> None:
         if self._channel is channel:
             self._channel = None
-        refused = channel.link.is_open
+        refused = channel.connection.is_open
         one_missing_exchange = closed.code == 404 and len({m.address for m in unconfirmed}) == 1
         if refused and (len(unconfirmed) == 1 or one_missing_exchange):
             for message in unconfirmed:

@@ -11,7 +11,7 @@ from aiormq.abc import AbstractChannel
 from yarl import URL
 
 from twopool.broker.backoff import keep_trying, log
-from twopool.broker.link import Link
+from twopool.broker.connection import Connection
 from twopool.broker.port import Binding, Exchange, Queue, Receiver
 from twopool.broker.subscription import RabbitSubscription
 from twopool.config import describe
@@ -30,7 +30,7 @@ class RabbitSession:
         self._urls = deque(urls)
         self._name = name
         self._patient = patient
-        self._link: Link | None = None
+        self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._spare: list[AbstractChannel] = []
 
@@ -44,45 +44,45 @@ class RabbitSession:
     async def connect(self) -> None:
         await self._connect(patient=False)
 
-    async def link(self) -> Link:
+    async def connection(self) -> Connection:
         return await self._connect(self._patient)
 
-    async def _connect(self, patient: bool) -> Link:
+    async def _connect(self, patient: bool) -> Connection:
         async with self._connecting:
-            if self._link is None or not self._link.is_open:
+            if self._connection is None or not self._connection.is_open:
                 opening = keep_trying(f"connect ({self._name})")
-                self._link = await (opening(self._open) if patient else self._open())
-            return self._link
+                self._connection = await (opening(self._open) if patient else self._open())
+            return self._connection
 
-    async def _open(self) -> Link:
-        if self._link is not None and self._link.url == self._urls[0]:
+    async def _open(self) -> Connection:
+        if self._connection is not None and self._connection.url == self._urls[0]:
             self._urls.rotate(-1)  # the node that just failed is tried last
         faults = []
         for _ in range(len(self._urls)):
             try:
-                link = await Link.open(self._urls[0], self._name)
+                connection = await Connection.open(self._urls[0], self._name)
             except Unavailable as fault:
                 faults.append(fault)
                 self._urls.rotate(-1)
                 continue
-            if self._link is not None:
+            if self._connection is not None:
                 self.reconnects += 1
-                log.info("reconnected to %s (%s)", describe(link.url), self._name)
+                log.info("reconnected to %s (%s)", describe(connection.url), self._name)
             self._spare.clear()
-            link.is_clustered = len(self._urls) > 1
-            return link
+            connection.is_clustered = len(self._urls) > 1
+            return connection
         refused = all(isinstance(fault, AccessRefused) for fault in faults)
         raise (AccessRefused if refused else Unavailable)("; ".join(sorted(map(str, faults))))
 
     @asynccontextmanager
     async def channel(self) -> AsyncIterator[AbstractChannel]:
         """A channel for requests. A refusal closes it, so no one else uses it meanwhile."""
-        link = await self.link()
-        channel = self._spare.pop() if self._spare else await link.channel()
-        async with link.requests():
+        connection = await self.connection()
+        channel = self._spare.pop() if self._spare else await connection.channel()
+        async with connection.requests():
             yield channel
-        if self._spare or link is not self._link:
-            await link.close_channel(channel)
+        if self._spare or connection is not self._connection:
+            await connection.close_channel(channel)
         else:
             self._spare.append(channel)
 
@@ -111,9 +111,9 @@ class RabbitSession:
     async def count(self, queue: str) -> tuple[int, int]:
         """Ready messages and consumers. A queue with no leader has 0, so 0 proves nothing."""
         for _ in range(COUNT_TRIES):
-            link, began = await self.link(), time.monotonic()
+            connection, began = await self.connection(), time.monotonic()
             counts = await self._ask_count(queue)
-            if any(counts) or time.monotonic() - began < link.round_trip + DOUBTFUL_AFTER:
+            if any(counts) or time.monotonic() - began < connection.round_trip + DOUBTFUL_AFTER:
                 return counts
         raise Unavailable(f"queue {queue} is too busy to count its messages")
 
@@ -123,12 +123,12 @@ class RabbitSession:
         return reply.message_count or 0, reply.consumer_count or 0
 
     async def subscribe(self, queue: str, receiver: Receiver) -> RabbitSubscription:
-        link = await self.link()
-        return RabbitSubscription(link, await link.channel(), queue, receiver)
+        connection = await self.connection()
+        return RabbitSubscription(connection, await connection.channel(), queue, receiver)
 
     async def close(self) -> None:
-        if self._link is not None:
-            await self._link.close()
+        if self._connection is not None:
+            await self._connection.close()
 
 
 async def _found(lookup: Awaitable[object]) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from aiormq.abc import AbstractChannel
 
 from twopool.broker.ack_writer import AckWriter
-from twopool.broker.link import Link
+from twopool.broker.connection import Connection
 from twopool.broker.port import Receiver
 from twopool.errors import BrokerError
 from twopool.wire.acks import Acks
@@ -24,10 +24,12 @@ ACKS_TAKE = 0.25  # seconds, at most, until the deliveries that they make room f
 class RabbitSubscription:
     """A tag is only ever settled through this object, so it cannot reach a later channel."""
 
-    def __init__(self, link: Link, channel: AbstractChannel, queue: str, receiver: Receiver):
+    def __init__(
+        self, connection: Connection, channel: AbstractChannel, queue: str, receiver: Receiver
+    ):
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()
-        self._link = link
+        self._connection = connection
         self._channel = channel
         self._queue = queue
         self._receiver = receiver
@@ -39,7 +41,7 @@ class RabbitSubscription:
         self._node_may_be_dead = False
         self._consumer: str | None = None
         self._consumers = (f"twopool-{count}" for count in itertools.count(1))
-        link.lane.listeners[channel.number] = self
+        connection.transport.listeners[channel.number] = self
         channel.on_consumer_cancel_callbacks.add(lambda _: self._end("the broker cancelled it"))
 
     @property
@@ -52,7 +54,7 @@ class RabbitSubscription:
         with self._writer.paused(count):
             if count:
                 await self._let_deliveries_come()
-            async with self._link.requests():
+            async with self._connection.requests():
                 if count:
                     await self._channel.basic_qos(prefetch_count=count)
                 await self._cancel()  # first, or later messages would overtake what it returns
@@ -78,7 +80,7 @@ class RabbitSubscription:
                     await self.set_prefetch(1)
                 await self.set_prefetch(0)
         self._end("it was closed")
-        await self._link.close_channel(self._channel)
+        await self._connection.close_channel(self._channel)
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
         if not self.ended.done():
@@ -87,7 +89,7 @@ class RabbitSubscription:
 
     def on_signal(self, signal: Signal) -> None:
         if isinstance(signal, Closed):
-            self._node_may_be_dead = self._link.is_clustered and signal.code == 0
+            self._node_may_be_dead = self._connection.is_clustered and signal.code == 0
             self._end(signal.text)
 
     async def _let_deliveries_come(self) -> None:
@@ -108,7 +110,7 @@ class RabbitSubscription:
 
     def _write(self, data: bytes) -> None:
         if data and not self.ended.done():
-            self._link.lane.write(data)
+            self._connection.transport.write(data)
 
     def _end(self, cause: str) -> None:
         if not self.ended.done():
@@ -116,4 +118,4 @@ class RabbitSubscription:
 
 
 async def _never_called(_: object) -> None:
-    """aiormq wants a callback, but the lane takes every delivery first."""
+    """aiormq wants a callback, but the transport takes every delivery first."""

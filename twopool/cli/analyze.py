@@ -9,6 +9,10 @@ from pathlib import Path
 
 import click
 
+from twopool.analyze import trace as traces
+from twopool.analyze.advice import LARGEST_COST, Question
+from twopool.analyze.capture import Subject, capture
+from twopool.analyze.report import Report
 from twopool.cli import analyze_output
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json, safe
@@ -25,10 +29,6 @@ from twopool.config import (
 from twopool.config.section import BadSetting
 from twopool.errors import ConfigError, TwopoolError
 from twopool.extras import needs_extra
-from twopool.operate.analysis import trace as traces
-from twopool.operate.analysis.advice import LARGEST_COST, Question
-from twopool.operate.analysis.capture import Subject, capture
-from twopool.operate.analysis.report import Report
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _SOURCES = "body, message_id, routing_key, header:NAME or json:PATH"
@@ -112,7 +112,7 @@ def command(
     else:
         analyze_output.show_report(report)
     if plot:
-        from twopool.operate.analysis.plot import draw
+        from twopool.analyze.plot import draw
 
         with _writing(plot):
             draw(report, safe(trace.heading.source), plot)

@@ -5,12 +5,12 @@ import textwrap
 
 import click
 
+from twopool.analyze.advice import Advice, Trial
+from twopool.analyze.profile import Profile, arrivals
+from twopool.analyze.report import Report
 from twopool.cli.output import safe
 from twopool.cli.table import show, table
 from twopool.config import format_duration
-from twopool.operate.analysis.advice import Advice, Trial
-from twopool.operate.analysis.profile import Profile, arrivals
-from twopool.operate.analysis.report import Report
 
 CHART_WIDTH = 60
 BAR_WIDTH = 20
@@ -30,7 +30,7 @@ def show_report(report: Report) -> None:
         show(table(headings, map(_row, study.trials), left=(0, 3)))
     if study.advice:
         _show_advice(study.advice)
-    for note in report.notes():
+    for note in report.headers():
         click.secho("\n" + textwrap.fill(note, 80), fg="yellow")
 
 

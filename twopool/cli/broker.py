@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import click
 
-from twopool.testing.node import throwaway_node
+from twopool.devbroker.node import throwaway_node
 
 
 @click.command()

@@ -34,6 +34,7 @@ from twopool.topology.names import Names
 @click.option("--expires", metavar="DURATION|TIME", help="Past this, park it and do not run it.")
 @click.option("--pool", type=click.Choice(["primary", "secondary"]), help="Run it in this pool.")
 @click.option("--key", help="Copies with the same key fold, on a route that folds.")
+@click.option("--group", help="Whose message it is, on a route with groups.")
 @click.option("--header", "headers", metavar="NAME=VALUE", multiple=True, help="A text header.")
 @click.option("--message-id", metavar="ID", help="For one message.  [default: a random one]")
 @click.option("--content-type", metavar="TYPE", help=f"[default: {JSON}, unless --raw]")
@@ -50,6 +51,7 @@ def command(
     expires: str | None,
     pool: Literal["primary", "secondary"] | None,
     key: str | None,
+    group: str | None,
     headers: tuple[str, ...],
     message_id: str | None,
     content_type: str | None,
@@ -71,6 +73,7 @@ def command(
         expires=None if expires is None else parse_duration_or_time(expires),
         pool=pool,
         key=key,
+        group=group,
         headers=dict(map(_header, headers)),
         message_id=message_id,
         content_type=content_type,

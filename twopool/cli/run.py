@@ -12,7 +12,7 @@ from twopool.cli import logs
 from twopool.cli.options import config_option, url_option
 from twopool.cli.target import load_app
 from twopool.config import load_config, parse_duration
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.observe.address import Address
 from twopool.runtime.standalone import run_until_signalled
 from twopool.runtime.supervisor import Supervisor
@@ -75,7 +75,7 @@ def command(
         this_command = [sys.executable, *sys.orig_argv[1:]]
         sys.exit(Supervisor(this_command, processes, seconds).run(address))
 
-    options = Options((Place(pool),) if pool else POOLS, seconds, not no_declare, address)
+    options = Options((QueueRole(pool),) if pool else POOLS, seconds, not no_declare, address)
     with errors_sent_to(uplink):
         app = _load(target, config_path, url)
         config = load_config(config_path) if config_path else app.config

@@ -18,7 +18,7 @@ from twopool.cli.progress import Steps
 from twopool.cli.table import show, table
 from twopool.config import load_config, load_settings
 from twopool.errors import BrokerError
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.operate.live import LiveNamespace, open_namespace
 from twopool.operate.status import QueueStatus, Status, read_status
 
@@ -87,16 +87,16 @@ def _timed_picture(sample: Status | BrokerError) -> Group:
 
 def _picture(status: Status) -> Group:
     rows = [
-        (route, place, *_figures(queue))
+        (route, role, *_figures(queue))
         for route, queues in status.routes.items()
-        for place, queue in queues.items()
-        if place is not Place.SUSPECT or queue.ready or queue.in_flight
+        for role, queue in queues.items()
+        if role is not QueueRole.SUSPECT or queue.ready or queue.in_flight
     ]
     rows += [("(all)", "ladder", f"{status.ladder:,}"), ("(all)", "stray", f"{status.stray:,}")]
-    notes = [Text(f"! {warning}", "yellow") for warning in status.warnings]
+    headers = [Text(f"! {warning}", "yellow") for warning in status.warnings]
     if status.not_checked:
-        notes.append(Text(safe(f"Not checked: {status.not_checked}."), "dim"))
-    return Group(table(_HEADINGS, rows, left=(0, 1)), *notes)
+        headers.append(Text(safe(f"Not checked: {status.not_checked}."), "dim"))
+    return Group(table(_HEADINGS, rows, left=(0, 1)), *headers)
 
 
 def _figures(queue: QueueStatus) -> list[str]:

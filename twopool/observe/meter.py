@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from twopool.clock import Clock
 from twopool.envelope import Envelope
 from twopool.errors import InvalidBody, Park, Retry
+from twopool.headers import QueueRole, Reason
 from twopool.message import Message
-from twopool.notes import Place, Reason
 from twopool.observe.histogram import SECONDS, SIZES, Histogram
 from twopool.observe.sampling import Repeats, Sampler
 from twopool.observe.tally import Tally, kind_of
@@ -51,7 +51,12 @@ class Work(Protocol):
 
 class Meter:
     def __init__(
-        self, route: str, pool: Place, batch: bool, clock: Clock, on_park: Callable[[Parked], None]
+        self,
+        route: str,
+        pool: QueueRole,
+        batch: bool,
+        clock: Clock,
+        on_park: Callable[[Parked], None],
     ) -> None:
         self.route = route
         self.pool = pool
@@ -89,7 +94,7 @@ class Meter:
             elif job.envelope is None:
                 key = hash(job.delivery.body)
             else:
-                key = hash(job.envelope.notes.key or job.envelope.body)
+                key = hash(job.envelope.headers.key or job.envelope.body)
             if key in repeats.watched:
                 repeats.came_back(key, began, seconds / len(jobs))
             if random() < sampler.chance:
@@ -100,12 +105,12 @@ class Meter:
         if is_error and self._errors.is_news(kind_of(error)):
             log.error("%s failed", self.route, exc_info=error, extra=self._about(message))
         elif log.isEnabledFor(logging.DEBUG):
-            log.debug("%s raised %r", self.route, move.notes.error, extra=self._about(message))
+            log.debug("%s raised %r", self.route, move.headers.error, extra=self._about(message))
 
     def was_parked(self, message: Message[Any], move: Move) -> None:
         """The broker confirmed its copy."""
-        reason, error = Reason(move.notes.reason or ""), move.notes.error
-        attempts = move.notes.attempts or 0
+        reason, error = Reason(move.headers.reason or ""), move.headers.error
+        attempts = move.headers.attempts or 0
         self.parked[reason] += 1
         if self._parks.is_news(reason):
             why = f"{reason}: {error!r}" if error else reason
@@ -132,8 +137,8 @@ class Meter:
 
     def _wait(self, job: Work, began: float) -> float:
         """Never less than the wait in this worker, whatever the producer's clock says."""
-        notes, here = job.open().notes, began - job.arrived
-        since_ms = max(notes.due or 0, notes.sent or 0)
+        headers, here = job.open().headers, began - job.arrived
+        since_ms = max(headers.due or 0, headers.sent or 0)
         if not since_ms:
             return here
         began_wall = self._clock.wall() - (self._clock.monotonic() - began)

@@ -8,8 +8,8 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from twopool.errors import Retry
+from twopool.headers import QueueRole
 from twopool.message import Message
-from twopool.notes import Place
 
 _tracer = trace.get_tracer("twopool")
 
@@ -24,7 +24,7 @@ def publishing(route: str) -> Iterator[Mapping[str, str]]:
 
 
 def handling(
-    call: Callable[[Any], Awaitable[object]], route: str, pool: Place
+    call: Callable[[Any], Awaitable[object]], route: str, pool: QueueRole
 ) -> Callable[[Any], Awaitable[object]]:
     name, facts = f"process {route}", _facts("process", route) | {"twopool.pool": pool.value}
 

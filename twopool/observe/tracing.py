@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from twopool.notes import Place
+from twopool.headers import QueueRole
 
 Call = Callable[[Any], Awaitable[object]]
 
@@ -21,7 +21,7 @@ def publishing(route: str) -> AbstractContextManager[Mapping[str, str]]:
     return spans.publishing(route)
 
 
-def handling(call: Call, route: str, pool: Place) -> Call:
+def handling(call: Call, route: str, pool: QueueRole) -> Call:
     """The handler's call inside a span, or the very same call."""
     if not _is_on():
         return call

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from twopool.broker import surgery
+from twopool.broker import admin
 from twopool.broker.port import Binding, Queue
 from twopool.errors import ConfigError
 from twopool.operate.live import LiveNamespace
@@ -30,7 +30,7 @@ async def adopt(live: LiveNamespace, queue: str, route: str) -> int:
     _check_bindings(live, route, bindings)
     for binding in bindings:
         live.progress.step(f"unbinding {queue} from {binding.exchange}")
-        await surgery.unbind(live.session, binding)
+        await admin.unbind(live.session, binding)
     destination = live.secondary(route)
     # The second pass takes what was still on its way in during the first.
     return sum([await live.move(queue, lambda _: destination) for _ in range(2)])

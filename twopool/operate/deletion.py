@@ -2,7 +2,7 @@
 
 import asyncio
 
-from twopool.broker import surgery
+from twopool.broker import admin
 from twopool.broker.management import NoManagement, Record
 from twopool.errors import BrokerError, Rejected, TopologyError
 from twopool.operate.live import LiveNamespace
@@ -19,7 +19,7 @@ class NotEmpty(TopologyError):
 async def take_lock(live: LiveNamespace) -> None:
     """Two commands at once could each delete a queue that the other is filling."""
     try:
-        await surgery.hold_lock(live.session, live.names.lock)
+        await admin.hold_lock(live.session, live.names.lock)
     except Rejected as refusal:
         if refusal.code != 405:
             raise
@@ -36,7 +36,7 @@ async def delete_if_empty(live: LiveNamespace, queue: str) -> None:
         raise NotEmpty(f"queue {queue} was kept: something bound it again")
     await _refuse_if_in_use(live, queue)
     live.progress.step(f"deleting {queue}")
-    await surgery.delete_queue(live.session, queue)
+    await admin.delete_queue(live.session, queue)
 
 
 async def _two_empty_samples(live: LiveNamespace, queue: str) -> None:

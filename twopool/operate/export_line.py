@@ -18,9 +18,9 @@ _FRAME = {MARK, "about", "properties_base64"}
 
 
 def write(message: ParkedMessage) -> bytes:
-    """`about` is for people and for jq. The properties, with the notes, are what is read back."""
+    """`about` is for people and for jq. The properties, with the headers, are what is read back."""
     sent = message.envelope.properties
-    properties = Properties(sent.fields, sent.headers + message.notes.entries()).encode()
+    properties = Properties(sent.fields, sent.headers + message.headers.entries()).encode()
     line = {
         MARK: VERSION,
         "about": message.about(),

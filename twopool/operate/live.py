@@ -14,7 +14,7 @@ from twopool.clock import Clock
 from twopool.config import Config, Settings
 from twopool.envelope import Envelope
 from twopool.errors import TopologyError
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.operate.transfer import Copy, settled_count, transfer
 from twopool.policy.admission import with_absolute_times
 from twopool.topology.drift import Drift
@@ -54,7 +54,7 @@ class LiveNamespace:
         return await survey(self.session, self.management, self.config)
 
     def secondary(self, route: str) -> Destination:
-        return Destination(route, self.names.target(route, Place.SECONDARY))
+        return Destination(route, self.names.target(route, QueueRole.SECONDARY))
 
     async def bindings(self, queue: str) -> list[Binding]:
         every = await asyncio.to_thread(queue_bindings, self.management)
@@ -85,10 +85,10 @@ class LiveNamespace:
 
     def _copy(self, delivery: Delivery, route: str, target: Target) -> Copy:
         """It keeps its history, and its deadline, which a copy cannot carry as an expiration."""
-        envelope = Envelope.open(delivery, self.names.queue(route, Place.PRIMARY))
+        envelope = Envelope.open(delivery, self.names.queue(route, QueueRole.PRIMARY))
         demote_after = self.config.routes[route].primary.demote_after
-        notes = with_absolute_times(envelope, Clock().unix_ms(), demote_after)
-        return Copy(target.exchange, target.key, *envelope.seal(notes))
+        headers = with_absolute_times(envelope, Clock().unix_ms(), demote_after)
+        return Copy(target.exchange, target.key, *envelope.seal(headers))
 
 
 @asynccontextmanager

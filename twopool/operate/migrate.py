@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
-from twopool.broker import surgery
+from twopool.broker import admin
 from twopool.broker.management import NoManagement
 from twopool.broker.port import Exchange, Queue
 from twopool.operate.declare import ensure_all, refuse_foreign
@@ -41,7 +41,7 @@ async def migrate(live: LiveNamespace) -> None:
     drift = await _full_survey(live)
     for binding in drift.stale:
         live.progress.step(f"unbinding {binding.queue} from {binding.exchange}")
-        await surgery.unbind(live.session, binding)
+        await admin.unbind(live.session, binding)
     await _side_by_side(_remove(live, item) for item in drift.leftovers)
 
 
@@ -60,7 +60,7 @@ async def _migrate_route(live: LiveNamespace, route: str, outdated: set[str]) ->
     queues = (item for item in items if isinstance(item, Queue))
     await _side_by_side(_replace(live, route, q, q.name in outdated) for q in queues)
     live.progress.step(f"releasing route {route}")
-    await surgery.delete_exchange(live.session, marker)
+    await admin.delete_exchange(live.session, marker)
 
 
 async def _replace(live: LiveNamespace, route: str, queue: Queue, is_outdated: bool) -> None:
@@ -93,14 +93,14 @@ async def _rebind(live: LiveNamespace, old: str, new: str) -> None:
         live.progress.step(f"binding {new} to {binding.exchange}")
         await live.session.declare(replace(binding, queue=new))
         live.progress.step(f"unbinding {old} from {binding.exchange}")
-        await surgery.unbind(live.session, binding)
+        await admin.unbind(live.session, binding)
 
 
 async def _remove(live: LiveNamespace, item: Exchange | Queue) -> None:
     if isinstance(item, Queue):
         await delete_if_empty(live, item.name)
     else:
-        await surgery.delete_exchange(live.session, item.name)
+        await admin.delete_exchange(live.session, item.name)
 
 
 async def _side_by_side(jobs: Iterable[Awaitable[None]]) -> None:

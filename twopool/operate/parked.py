@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from twopool.clock import Clock
 from twopool.errors import TopologyError
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.operate import export_line
 from twopool.operate.live import LiveNamespace
 from twopool.operate.parked_message import ParkedMessage, Selection
@@ -50,8 +50,8 @@ class Parked:
         self._live = live
         self._route = route
         self._selection = selection
-        self._queue = live.names.queue(route, Place.PARKED)
-        self._primary_queue = live.names.queue(route, Place.PRIMARY)
+        self._queue = live.names.queue(route, QueueRole.PARKED)
+        self._primary_queue = live.names.queue(route, QueueRole.PRIMARY)
         self._demote_after = live.config.route(route).primary.demote_after
         self._now_ms = Clock().unix_ms()
 
@@ -61,12 +61,12 @@ class Parked:
 
         async def tally(_: Page, messages: list[ParkedMessage]) -> None:
             for message in messages:
-                key = (message.notes.reason, message.notes.error)
+                key = (message.headers.reason, message.headers.error)
                 if key not in groups and len(groups) >= MOST_GROUPS:
-                    key = (message.notes.reason, OTHER_ERRORS)
+                    key = (message.headers.reason, OTHER_ERRORS)
                 if key not in groups:
                     groups[key] = Group(*key, message.message_id)
-                groups[key].add(message.notes.parked)
+                groups[key].add(message.headers.parked)
 
         await self._go_through(tally)
         return sorted(groups.values(), key=lambda group: -group.count)
@@ -109,11 +109,11 @@ class Parked:
         return await self._go_through(delete)
 
     def _fresh_copy(self, message: ParkedMessage) -> Copy:
-        notes = message.notes.afresh()
+        headers = message.headers.afresh()
         if message.has_expired(self._now_ms):
-            notes = notes._replace(expires=None)
-        exchange, key, _ = self._live.names.target(self._route, Place.SECONDARY)
-        return Copy(exchange, key, *message.envelope.seal(notes))
+            headers = headers._replace(expires=None)
+        exchange, key, _ = self._live.names.target(self._route, QueueRole.SECONDARY)
+        return Copy(exchange, key, *message.envelope.seal(headers))
 
     async def _go_through(
         self,

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from twopool.envelope import Envelope
-from twopool.notes import Notes, Reason
+from twopool.headers import Headers, Reason
 from twopool.policy import moves
 from twopool.policy.admission import with_absolute_times
 from twopool.wire import tables
@@ -26,17 +26,17 @@ LONGEST_TEXT_BODY = 1 << 20  # escapes could make a longer one six times its siz
 class ParkedMessage:
     tag: int
     envelope: Envelope
-    notes: Notes
+    headers: Headers
 
     @classmethod
     def open(
         cls, delivery: Delivery, primary_queue: str, demote_after: float | None, now_ms: int
     ) -> Self:
         envelope = Envelope.open(delivery, primary_queue)
-        notes = with_absolute_times(envelope, now_ms, demote_after)
-        if notes.reason is None:
-            notes = _as_the_broker_tells_it(notes, delivery)
-        return cls(delivery.tag, envelope, notes)
+        headers = with_absolute_times(envelope, now_ms, demote_after)
+        if headers.reason is None:
+            headers = _as_the_broker_tells_it(headers, delivery)
+        return cls(delivery.tag, envelope, headers)
 
     @property
     def message_id(self) -> str | None:
@@ -44,22 +44,22 @@ class ParkedMessage:
         return None if raw is None else tables.text(raw)
 
     def has_expired(self, now_ms: int) -> bool:
-        return self.notes.reason == Reason.EXPIRED or moves.has_expired(self.notes, now_ms)
+        return self.headers.reason == Reason.EXPIRED or moves.has_expired(self.headers, now_ms)
 
     def about(self) -> dict[str, Any]:
         """All but the body, as JSON."""
-        notes = self.notes
+        headers = self.headers
         facts = {
             "id": self.message_id,
-            "reason": notes.reason,
-            "error": notes.error,
-            "attempts": notes.attempts,
-            "first_failed": moment(notes.first_failed),
-            "last_failed": moment(notes.last_failed),
-            "parked": moment(notes.parked),
-            "expires": moment(notes.expires),
-            "exchange": notes.exchange,
-            "routing_key": notes.routing_key,
+            "reason": headers.reason,
+            "error": headers.error,
+            "attempts": headers.attempts,
+            "first_failed": moment(headers.first_failed),
+            "last_failed": moment(headers.last_failed),
+            "parked": moment(headers.parked),
+            "expires": moment(headers.expires),
+            "exchange": headers.exchange,
+            "routing_key": headers.routing_key,
             "properties": self.envelope.sent_fields(),
             "headers": self.envelope.sent_headers(),
             "size": len(self.envelope.body),
@@ -87,10 +87,10 @@ class Selection:
     newest: float = math.inf  # unlike `before`, it lets a message of unknown age pass
 
     def takes(self, message: ParkedMessage) -> bool:
-        notes, parked = message.notes, message.notes.parked
+        headers, parked = message.headers, message.headers.parked
         return (
-            self.reason in (None, notes.reason)
-            and (self.error is None or self.error.casefold() in (notes.error or "").casefold())
+            self.reason in (None, headers.reason)
+            and (self.error is None or self.error.casefold() in (headers.error or "").casefold())
             and (not self.ids or message.message_id in self.ids)
             and (self.before is None or (parked is not None and parked <= self.before))
             and (self.after is None or (parked is not None and parked >= self.after))
@@ -122,11 +122,11 @@ def readable(value: object) -> Any:
     return str(value)
 
 
-def _as_the_broker_tells_it(notes: Notes, delivery: Delivery) -> Notes:
-    notes = notes._replace(reason=DEAD_LETTERED)
+def _as_the_broker_tells_it(headers: Headers, delivery: Delivery) -> Headers:
+    headers = headers._replace(reason=DEAD_LETTERED)
     with suppress(Malformed):
         match Properties.parse(delivery.properties).read_headers().get("x-death"):
             case [{"queue": str(queue), "reason": str(why), "time": datetime() as at}, *_]:
-                error = moves.shorten(notes.error or f"the broker moved it from {queue}: {why}")
-                return notes._replace(error=error, parked=int(at.timestamp()) * 1000)
-    return notes
+                error = moves.shorten(headers.error or f"the broker moved it from {queue}: {why}")
+                return headers._replace(error=error, parked=int(at.timestamp()) * 1000)
+    return headers

@@ -13,8 +13,8 @@ from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings
 from twopool.errors import ConfigError, InvalidBody, OutcomeUnknown, TwopoolError
+from twopool.headers import QueueRole
 from twopool.message import decode_json
-from twopool.notes import Place
 from twopool.operate import export_line
 from twopool.publisher import Options, background
 from twopool.publisher.bulk import send_all
@@ -78,7 +78,7 @@ class LinePublisher:
             if not lines:
                 return
             if self._is_scheduled:
-                await sender.require(self._names.queue(self._route, Place.SECONDARY))
+                await sender.require(self._names.queue(self._route, QueueRole.SECONDARY))
             self._account.published += await send_all(sender, self._messages(lines))
             self._flight = []
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from twopool.broker.management import NoManagement, Record
 from twopool.errors import Rejected
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.operate.live import SWITCH_SECONDS, LiveNamespace
 from twopool.policy.ladder import LEVELS
 
@@ -24,7 +24,7 @@ class QueueStatus:
 @dataclass(frozen=True)
 class Status:
     namespace: str
-    routes: dict[str, dict[Place, QueueStatus]]
+    routes: dict[str, dict[QueueRole, QueueStatus]]
     ladder: int
     stray: int
     warnings: list[str]
@@ -43,15 +43,15 @@ async def read_status(live: LiveNamespace) -> Status:
         return await _look(live, queue, records.get(queue, {}))
 
     routes = {
-        route: {place: await look(names.queue(route, place)) for place in Place}
+        route: {role: await look(names.queue(route, role)) for role in QueueRole}
         for route in live.config.routes
     }
     levels = [await look(names.level(level)) for level in range(LEVELS)]
     stray = await look(names.stray)
-    if doubted := [(route, place) for route in routes for place in _deaf(routes[route])]:
+    if doubted := [(route, role) for route in routes for role in _deaf(routes[route])]:
         await asyncio.sleep(SWITCH_SECONDS)
-        for route, place in doubted:
-            routes[route][place] = await look(names.queue(route, place))
+        for route, role in doubted:
+            routes[route][role] = await look(names.queue(route, role))
     warnings = _warnings(routes, [*levels, stray])
     if stray.ready:
         warnings.append("stray messages wait for a route that was gone: run `twopool declare`")
@@ -59,13 +59,13 @@ async def read_status(live: LiveNamespace) -> Status:
     return Status(names.namespace, routes, ladder, stray.ready or 0, warnings, not_checked)
 
 
-def _deaf(queues: dict[Place, QueueStatus]) -> list[Place]:
-    return [place for place, queue in queues.items() if _lacks_consumer(place, queue)]
+def _deaf(queues: dict[QueueRole, QueueStatus]) -> list[QueueRole]:
+    return [role for role, queue in queues.items() if _lacks_consumer(role, queue)]
 
 
-def _lacks_consumer(place: Place, queue: QueueStatus) -> bool:
-    needs_one = place in (Place.PRIMARY, Place.SECONDARY) or (
-        place is Place.SUSPECT and bool(queue.ready)
+def _lacks_consumer(role: QueueRole, queue: QueueStatus) -> bool:
+    needs_one = role in (QueueRole.PRIMARY, QueueRole.SECONDARY) or (
+        role is QueueRole.SUSPECT and bool(queue.ready)
     )
     return needs_one and queue.consumers == 0
 
@@ -87,7 +87,9 @@ def _rate(record: Record, event: str) -> float | None:
     return float(record.get("message_stats", {}).get(f"{event}_details", {}).get("rate", 0))
 
 
-def _warnings(routes: dict[str, dict[Place, QueueStatus]], shared: list[QueueStatus]) -> list[str]:
+def _warnings(
+    routes: dict[str, dict[QueueRole, QueueStatus]], shared: list[QueueStatus]
+) -> list[str]:
     warnings = [
         f"route {route} has no consumer on: {', '.join(deaf)}"
         for route, queues in routes.items()

@@ -1,7 +1,7 @@
 """Whether a delivery may run where and when it arrived."""
 
 from twopool.envelope import Envelope
-from twopool.notes import Notes, Place, Reason, header_name
+from twopool.headers import Headers, QueueRole, Reason, header_name
 from twopool.policy import moves
 from twopool.policy.moves import Move, Outcome
 
@@ -11,43 +11,47 @@ CRASHES_TO_PARK = 3
 _TIMES = ("due", "delay", "expires")
 
 
-def admit(envelope: Envelope, place: Place, now_ms: int) -> Notes | Move:
-    """The notes to run it with, or the move to make instead. Its times must be absolute."""
-    notes = envelope.notes
-    for name in envelope.nonsense:
+def admit(envelope: Envelope, role: QueueRole, now_ms: int) -> Headers | Move:
+    """The headers to run it with, or the move to make instead. Its times must be absolute."""
+    headers = envelope.headers
+    for name in envelope.invalid_headers:
         if name in _TIMES:  # running it anyway might be too early, or too late
             error = f"{header_name(name)} is not a number of milliseconds"
-            return moves.park(notes, Reason.INVALID, now_ms, error)
-    if moves.has_expired(notes, now_ms):
-        return moves.park(notes, Reason.EXPIRED, now_ms)
-    if notes.due is not None and notes.due > now_ms:
-        return moves.schedule(notes, now_ms)
-    if place is Place.PRIMARY and (notes.due is not None or notes.pool == Place.SECONDARY):
-        return moves.schedule(notes._replace(stamp=None), now_ms)
+            return moves.park(headers, Reason.INVALID, now_ms, error)
+    if moves.has_expired(headers, now_ms):
+        return moves.park(headers, Reason.EXPIRED, now_ms)
+    if headers.due is not None and headers.due > now_ms:
+        return moves.schedule(headers, now_ms)
+    if role is QueueRole.PRIMARY and (
+        headers.due is not None or headers.pool == QueueRole.SECONDARY
+    ):
+        return moves.schedule(headers._replace(stamp=None), now_ms)
 
-    if place is Place.SUSPECT:
-        return _judge(notes, envelope.returns, now_ms)
-    if envelope.returns >= RETURNS_TO_SUSPECT or notes.crashes:
-        return Move(Outcome.SUSPECTED, Place.SUSPECT, notes._replace(stamp=None))
-    if notes.stamp is not None and (place is Place.PRIMARY or envelope.returns):
+    if role is QueueRole.SUSPECT:
+        return _judge(headers, envelope.returns, now_ms)
+    if envelope.returns >= RETURNS_TO_SUSPECT or headers.crashes:
+        return Move(Outcome.SUSPECTED, QueueRole.SUSPECT, headers._replace(stamp=None))
+    if headers.stamp is not None and (role is QueueRole.PRIMARY or envelope.returns):
         # A run that was cut short may have written old data at any time up to now.
-        return notes._replace(stamp=None)
-    return notes
+        return headers._replace(stamp=None)
+    return headers
 
 
-def _judge(notes: Notes, returns: int, now_ms: int) -> Notes | Move:
-    notes = notes._replace(crashes=(notes.crashes or 0) + returns or None, stamp=None)
-    if (notes.crashes or 0) < CRASHES_TO_PARK:
-        return notes
-    error = f"its worker vanished {notes.crashes} times while it was the one suspect in hand"
-    return moves.park(notes, Reason.CRASHED, now_ms, error)
+def _judge(headers: Headers, returns: int, now_ms: int) -> Headers | Move:
+    headers = headers._replace(crashes=(headers.crashes or 0) + returns or None, stamp=None)
+    if (headers.crashes or 0) < CRASHES_TO_PARK:
+        return headers
+    error = f"its worker vanished {headers.crashes} times while it was the one suspect in hand"
+    return moves.park(headers, Reason.CRASHED, now_ms, error)
 
 
-def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | None) -> Notes:
-    """The notes for any copy: a delay or an expiration must not start again at each hop."""
-    notes = envelope.notes
-    if notes.delay is not None:
-        notes = notes._replace(due=max(notes.due or 0, now_ms + 1 + notes.delay), delay=None)
+def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | None) -> Headers:
+    """The headers for any copy: a delay or an expiration must not start again at each hop."""
+    headers = envelope.headers
+    if headers.delay is not None:
+        headers = headers._replace(
+            due=max(headers.due or 0, now_ms + 1 + headers.delay), delay=None
+        )
 
     if envelope.ttl_ms is not None:
         deadline = now_ms + envelope.ttl_ms  # a delivery does not say how long it was queued
@@ -56,5 +60,5 @@ def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | N
         left = 0 if demote_after is None else own_ttl_ms - round(demote_after * 1000)
         deadline = min(at_ms, now_ms) + left if left > 0 else min(at_ms, now_ms - 1)
     else:
-        return notes
-    return notes._replace(expires=min(deadline, notes.expires or deadline))
+        return headers
+    return headers._replace(expires=min(deadline, headers.expires or deadline))

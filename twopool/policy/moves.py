@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from twopool.notes import Notes, Place, Reason
+from twopool.headers import Headers, QueueRole, Reason
 
 LONGEST_ERROR = 1000  # characters
 
@@ -24,44 +24,48 @@ class Move(NamedTuple):
     """A copy to publish. The delivery is acknowledged once the broker has confirmed it."""
 
     outcome: Outcome
-    place: Place
-    notes: Notes
+    role: QueueRole
+    headers: Headers
     delay_ms: int = 0
 
 
-def park(notes: Notes, reason: Reason, now_ms: int, error: str | None = None) -> Move:
-    error = notes.error if error is None else shorten(error)
-    notes = notes._replace(reason=reason, error=error, parked=now_ms, attempts=notes.attempts or 0)
-    return Move(Outcome.PARKED, Place.PARKED, notes._replace(due=None, stamp=None, again=None))
+def park(headers: Headers, reason: Reason, now_ms: int, error: str | None = None) -> Move:
+    error = headers.error if error is None else shorten(error)
+    headers = headers._replace(
+        reason=reason, error=error, parked=now_ms, attempts=headers.attempts or 0
+    )
+    return Move(
+        Outcome.PARKED, QueueRole.PARKED, headers._replace(due=None, stamp=None, again=None)
+    )
 
 
-def schedule(notes: Notes, now_ms: int, outcome: Outcome = Outcome.SCHEDULED) -> Move:
+def schedule(headers: Headers, now_ms: int, outcome: Outcome = Outcome.SCHEDULED) -> Move:
     """To the secondary pool when it is due, or to be parked as soon as it expires."""
-    until = notes.due or now_ms
-    if notes.expires is not None:
-        until = min(until, notes.expires + 1)
-    return Move(outcome, Place.SECONDARY, notes, max(until - now_ms, 0))
+    until = headers.due or now_ms
+    if headers.expires is not None:
+        until = min(until, headers.expires + 1)
+    return Move(outcome, QueueRole.SECONDARY, headers, max(until - now_ms, 0))
 
 
-def demote(notes: Notes) -> Move:
-    return Move(Outcome.DEMOTED, Place.SECONDARY, notes)
+def demote(headers: Headers) -> Move:
+    return Move(Outcome.DEMOTED, QueueRole.SECONDARY, headers)
 
 
-def rerun(notes: Notes, pool: Place) -> Move:
-    return Move(Outcome.RERUN, pool, notes._replace(again=1, stamp=None, crashes=None))
+def rerun(headers: Headers, pool: QueueRole) -> Move:
+    return Move(Outcome.RERUN, pool, headers._replace(again=1, stamp=None, crashes=None))
 
 
-def release(notes: Notes, place: Place, returns: int) -> Move | None:
+def release(headers: Headers, role: QueueRole, returns: int) -> Move | None:
     """A copy, where one more return by the broker would look like a crash. Otherwise none."""
-    return put_back(notes, place) if place is Place.SUSPECT or returns else None
+    return put_back(headers, role) if role is QueueRole.SUSPECT or returns else None
 
 
-def put_back(notes: Notes, place: Place) -> Move:
-    return Move(Outcome.RELEASED, place, notes._replace(stamp=None))
+def put_back(headers: Headers, role: QueueRole) -> Move:
+    return Move(Outcome.RELEASED, role, headers._replace(stamp=None))
 
 
-def has_expired(notes: Notes, now_ms: int) -> bool:
-    return notes.expires is not None and notes.expires < now_ms
+def has_expired(headers: Headers, now_ms: int) -> bool:
+    return headers.expires is not None and headers.expires < now_ms
 
 
 def shorten(error: str) -> str:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from twopool.config import Schedule
 from twopool.errors import InvalidBody, Park, Retry
-from twopool.notes import Notes, Reason
+from twopool.headers import Headers, Reason
 from twopool.policy import ladder, moves
 from twopool.policy.moves import Move, Outcome
 
@@ -21,20 +21,20 @@ def blames_downstream(error: BaseException) -> bool:
 
 
 def after_failure(
-    notes: Notes, failure: Failure, schedule: Schedule, now_ms: int, chance: float
+    headers: Headers, failure: Failure, schedule: Schedule, now_ms: int, chance: float
 ) -> Move:
     """`chance` is a random number from 0 to 1."""
     error, company, forgiven, stamp = failure
-    attempt = (notes.attempts or 0) + 1
+    attempt = (headers.attempts or 0) + 1
     counted = _is_counted(error)
     spends = counted and not (forgiven and blames_downstream(error))
     delay_ms = _delay_ms(error, schedule, attempt, chance)
     if not spends:
         delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
-    notes = notes._replace(
-        attempts=attempt if spends else notes.attempts,
+    headers = headers._replace(
+        attempts=attempt if spends else headers.attempts,
         error=moves.shorten(describe(error)),
-        first_failed=notes.first_failed or now_ms,
+        first_failed=headers.first_failed or now_ms,
         last_failed=now_ms,
         due=now_ms + delay_ms,
         stamp=stamp,
@@ -43,12 +43,12 @@ def after_failure(
     )
     if company == 1 and isinstance(error, (Park, InvalidBody)):
         reason = Reason.REJECTED if isinstance(error, Park) else Reason.INVALID
-        return moves.park(notes, reason, now_ms)
+        return moves.park(headers, reason, now_ms)
     if company == 1 and spends and attempt >= schedule.attempts:
-        return moves.park(notes, Reason.EXHAUSTED, now_ms)
+        return moves.park(headers, Reason.EXHAUSTED, now_ms)
     if company > 1 and counted:
-        notes = notes._replace(batch=_smaller_batch(company, schedule.attempts - attempt))
-    return moves.schedule(notes, now_ms, Outcome.RETRIED)
+        headers = headers._replace(batch=_smaller_batch(company, schedule.attempts - attempt))
+    return moves.schedule(headers, now_ms, Outcome.RETRIED)
 
 
 def describe(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 import math
 
 from twopool.config import BreakerSettings, Rate, Route
-from twopool.notes import Place
+from twopool.headers import QueueRole
 
 _HEAD_START = 0.02  # how long a token that the primary pool waits for is kept for it
 
@@ -49,9 +49,9 @@ class Breaker:
         if self.is_open:
             self._probed_at = now if count > 0 else -math.inf
 
-    def ended(self, pool: Place, succeeded: bool | None, began: float, now: float) -> bool:
+    def ended(self, pool: QueueRole, succeeded: bool | None, began: float, now: float) -> bool:
         """Whether the run fell in an outage. `succeeded` is None if it says nothing of one."""
-        if pool is Place.SECONDARY:
+        if pool is QueueRole.SECONDARY:
             self._credit += 2 if succeeded else 1
         in_outage = self.is_open or began < self._closed_at
         if succeeded:
@@ -72,12 +72,12 @@ class Throttle:
         self._secondary = Bucket(route.secondary.rate) if route.secondary.rate else None
         self._kept_until = -math.inf
 
-    def limits(self, pool: Place) -> bool:
+    def limits(self, pool: QueueRole) -> bool:
         return bool(self._limits(pool))
 
-    def wait(self, pool: Place, now: float) -> float:
+    def wait(self, pool: QueueRole, now: float) -> float:
         """Seconds until this pool, which has work, may start a run. At most 0 if it may now."""
-        if pool is Place.PRIMARY:
+        if pool is QueueRole.PRIMARY:
             wait = self._both.wait(now) if self._both else 0
             if wait > 0:
                 self._kept_until = now + wait + _HEAD_START
@@ -89,11 +89,11 @@ class Throttle:
             self.breaker.wait(now) if self.breaker else 0,
         )
 
-    def spend(self, pool: Place, now: float, count: int = 1) -> None:
+    def spend(self, pool: QueueRole, now: float, count: int = 1) -> None:
         """A count of -1 gives back what a run did not need after all."""
         for limit in self._limits(pool):
             limit.spend(now, count)
 
-    def _limits(self, pool: Place) -> list[Bucket | Breaker]:
-        own = (self._secondary, self.breaker) if pool is Place.SECONDARY else ()
+    def _limits(self, pool: QueueRole) -> list[Bucket | Breaker]:
+        own = (self._secondary, self.breaker) if pool is QueueRole.SECONDARY else ()
         return [limit for limit in (self._both, *own) if limit is not None]

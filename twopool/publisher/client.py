@@ -11,7 +11,7 @@ from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings, load_settings
 from twopool.errors import ConfigError, seconds
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.observe import tracing
 from twopool.publisher import background
 from twopool.publisher.bulk import send_all
@@ -90,7 +90,7 @@ class Publisher:
         draft = Draft(self._names, route, options, self.clock)
         sender = self._sender()
         if draft.is_scheduled:
-            await sender.require(self._names.queue(route, Place.SECONDARY))
+            await sender.require(self._names.queue(route, QueueRole.SECONDARY))
         return draft, sender
 
     def _sender(self) -> Sender:

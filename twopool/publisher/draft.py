@@ -12,7 +12,7 @@ from twopool.clock import Clock
 from twopool.config.section import suggest
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError, seconds
-from twopool.notes import LONGEST_TEXT, Notes, Place
+from twopool.headers import LONGEST_TEXT, Headers, QueueRole
 from twopool.policy import moves
 from twopool.topology.names import Names
 from twopool.wire import tables
@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     pool: Literal["primary", "secondary"] | None
     key: str | None
     """Copies with the same key fold, on a route that folds."""
+    group: str | None
+    """Whose message it is, on a route with `group = {}`."""
     headers: Mapping[str, Any] | None
     message_id: str | None
     correlation_id: str | None
@@ -52,10 +54,10 @@ class Draft:
         self._names = names
         self._route = route
         self._clock = clock
-        self._notes = Notes()
-        self._place = Place.PRIMARY
+        self._headers = Headers()
+        self._role = QueueRole.PRIMARY
         self._fields: dict[str, bytes] = {}
-        self._headers: list[tables.Entry] = []
+        self._entries: list[tables.Entry] = []
         if options:
             self._read_schedule(options)
             self._read_properties(options)
@@ -67,8 +69,8 @@ class Draft:
     def _message(self, body: bytes, content_type: bytes) -> tuple[str, Sealed]:
         now = self._clock.unix_ms()
         fields = {"content_type": content_type, "message_id": _new_id()} | self._fields
-        notes = self._notes._replace(sent=now)
-        envelope = Envelope(Properties(fields, self._headers), body, notes)
+        headers = self._headers._replace(sent=now)
+        envelope = Envelope(Properties(fields, self._entries), body, headers)
         return tables.text(fields["message_id"]), self._seal(envelope, now)
 
     def messages(self, items: Iterable[object]) -> Iterator[Sealed]:
@@ -87,27 +89,28 @@ class Draft:
 
     def again(self, old: Envelope) -> Sealed:
         """A message that was sent before. It keeps its bytes and origin, and loses its history."""
-        now, own, replaced = self._clock.unix_ms(), self._notes, dict(self._headers)
-        headers = [entry for entry in old.properties.headers if entry[0] not in replaced]
-        properties = Properties(old.properties.fields | self._fields, headers + self._headers)
-        expires, key = own.expires or old.notes.expires, own.key or old.notes.key
-        notes = old.notes.afresh()._replace(sent=now, due=own.due, expires=expires, key=key)
-        return self._seal(Envelope(properties, old.body, notes), now)
+        now, own, replaced = self._clock.unix_ms(), self._headers, dict(self._entries)
+        kept = [entry for entry in old.properties.headers if entry[0] not in replaced]
+        properties = Properties(old.properties.fields | self._fields, kept + self._entries)
+        expires, key = own.expires or old.headers.expires, own.key or old.headers.key
+        headers = old.headers.afresh()._replace(sent=now, due=own.due, expires=expires, key=key)
+        headers = headers._replace(group=own.group or headers.group)
+        return self._seal(Envelope(properties, old.body, headers), now)
 
     def _seal(self, envelope: Envelope, now_ms: int) -> Sealed:
-        notes = envelope.notes
-        delay_ms = 0 if notes.due is None else moves.schedule(notes, now_ms).delay_ms
-        exchange, key, levels = self._names.target(self._route, self._place, delay_ms)
-        return exchange, key, *envelope.seal(notes, levels)
+        headers = envelope.headers
+        delay_ms = 0 if headers.due is None else moves.schedule(headers, now_ms).delay_ms
+        exchange, key, levels = self._names.target(self._route, self._role, delay_ms)
+        return exchange, key, *envelope.seal(headers, levels)
 
     def carry(self, trace: Mapping[str, str]) -> None:
         """Add a trace's headers, unless the caller has set one of them."""
-        if trace and not any(tables.text(name) in trace for name, _ in self._headers):
-            self._headers += tables.entries_of(trace)
+        if trace and not any(tables.text(name) in trace for name, _ in self._entries):
+            self._entries += tables.entries_of(trace)
 
     @property
     def is_scheduled(self) -> bool:
-        return self._notes.due is not None
+        return self._headers.due is not None
 
     def _read_schedule(self, options: Options) -> None:
         delay, at, pool = options.get("delay"), options.get("at"), options.get("pool")
@@ -121,10 +124,10 @@ class Draft:
         if pool == "primary" and due is not None:
             raise ConfigError("a scheduled message runs in the secondary pool")
         expires = self._moment("expires", options.get("expires"))
-        self._notes = self._notes._replace(due=due, expires=expires)
+        self._headers = self._headers._replace(due=due, expires=expires)
         if due is not None or pool == "secondary":
-            self._place = Place.SECONDARY
-            self._notes = self._notes._replace(
+            self._role = QueueRole.SECONDARY
+            self._headers = self._headers._replace(
                 exchange=self._names.exchange, routing_key=self._route
             )
 
@@ -142,12 +145,13 @@ class Draft:
         for name in _TEXT_PROPERTIES:
             if options.get(name) is not None:
                 self._fields[name] = _text(name, options[name], 255)
-        if options.get("key") is not None:
-            key = tables.text(_text("key", options["key"], LONGEST_TEXT))
-            self._notes = self._notes._replace(key=key)
+        for name in ("key", "group"):
+            if options.get(name) is not None:
+                text: Any = tables.text(_text(name, options[name], LONGEST_TEXT))
+                self._headers = self._headers._replace(**{name: text})
         try:
-            self._headers = tables.entries_of(options.get("headers") or {})
-            tables.join(self._headers)
+            self._entries = tables.entries_of(options.get("headers") or {})
+            tables.join(self._entries)
         except (AttributeError, TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"headers= cannot be sent: {error}") from None
 

@@ -13,8 +13,8 @@ from typing import BinaryIO
 from twopool.errors import TwopoolError
 from twopool.observe import report
 from twopool.observe.report import Report, Series, total, without_gauges
+from twopool.process_group import process_group
 from twopool.runtime import uplink
-from twopool.runtime.tether import tethered
 
 log = logging.getLogger("twopool.supervisor")
 
@@ -90,7 +90,7 @@ class Child:
         environment = os.environ | {uplink.VARIABLE: str(writing)}
         with os.fdopen(writing, "wb"):
             # In a session of its own, it hears of a terminal's Ctrl-C only from the supervisor.
-            process = tethered(self._command, env=environment, pass_fds=[writing])
+            process = process_group(self._command, env=environment, pass_fds=[writing])
             self._process = self._resources.enter_context(process)
 
     def _hear(self, line: bytes) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from twopool.broker.backoff import keep_trying
 from twopool.broker.port import Subscription
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.runtime.site import Site
 from twopool.wire.frames import Delivery
 
@@ -18,16 +18,16 @@ class Feed:
     def __init__(
         self,
         site: Site,
-        place: Place,
-        on_deliveries: Callable[[Place, Subscription, list[Delivery]], None],
+        role: QueueRole,
+        on_deliveries: Callable[[QueueRole, Subscription, list[Delivery]], None],
         on_loss: Callable[[], None],
     ) -> None:
         self.prefetch = 0  # as the broker has it; 0 while there is no consumer
         self.is_attached = False  # consuming, or able to and not asked to
         self._wanted = 0
         self._site = site
-        self._place = place
-        self._queue = site.shared.names.queue(site.name, place)
+        self._role = role
+        self._queue = site.shared.names.queue(site.name, role)
         self._on_deliveries = on_deliveries
         self._on_loss = on_loss
         self._subscription: Subscription | None = None
@@ -49,7 +49,7 @@ class Feed:
 
     async def _consume(self) -> None:
         def receive(deliveries: list[Delivery]) -> None:
-            self._on_deliveries(self._place, subscription, deliveries)
+            self._on_deliveries(self._role, subscription, deliveries)
 
         await self._site.shared.upkeep.check_may_consume(self._site.name)
         subscription = await self._site.session.subscribe(self._queue, receive)

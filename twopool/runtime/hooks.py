@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
+from twopool.handler import Handler
 from twopool.observe.meter import Parked
 from twopool.observe.tally import Tally, kind_of
-from twopool.runtime.handler import Handler
 from twopool.runtime.threads import Threads
 
 log = logging.getLogger("twopool.worker")

@@ -9,8 +9,8 @@ from typing import Any
 from twopool.broker.port import Subscription
 from twopool.config import Kind
 from twopool.envelope import Envelope, is_plain
+from twopool.headers import QueueRole
 from twopool.message import Decoder, Message, decode_json, decodes
-from twopool.notes import Place
 from twopool.policy import dedup, ladder
 from twopool.policy.admission import admit, with_absolute_times
 from twopool.policy.dedup import Claim, Stamp
@@ -44,7 +44,7 @@ class Intake:
         self._decode = decode
         self._inbox: deque[Job] = deque()
         self._draining = False
-        self._primary_queue = site.shared.names.queue(site.name, Place.PRIMARY)
+        self._primary_queue = site.shared.names.queue(site.name, QueueRole.PRIMARY)
         self._warned = False
         route = site.route
         self._read_key = None
@@ -53,9 +53,9 @@ class Intake:
             self._read_key = key_reader(route.kind, sources, site.handler.key)
         self._scope = f"twopool:{site.shared.scope}:{site.name}:{route.kind}:".encode()
 
-    def receive(self, place: Place, source: Subscription, deliveries: list[Delivery]) -> None:
+    def receive(self, role: QueueRole, source: Subscription, deliveries: list[Delivery]) -> None:
         now = self._clock.monotonic()
-        self._inbox.extend([Job(delivery, source, place, now) for delivery in deliveries])
+        self._inbox.extend([Job(delivery, source, role, now) for delivery in deliveries])
         if not self._draining:
             self._drain()
 
@@ -73,7 +73,7 @@ class Intake:
         while inbox and not self._turn.is_spent(self._clock.monotonic()):
             for _ in range(min(len(inbox), _BETWEEN_CHECKS)):
                 job = inbox.popleft()
-                if job.place is Place.PRIMARY and is_plain(job.delivery):
+                if job.role is QueueRole.PRIMARY and is_plain(job.delivery):
                     self._accept(job)
                 else:
                     self._examine(job, first_look=True)
@@ -84,31 +84,33 @@ class Intake:
 
     def _open(self, job: Job) -> Envelope:
         if job.envelope is None:
-            demotable = job.place is Place.SECONDARY
+            demotable = job.role is QueueRole.SECONDARY
             envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
             demote_after = self._site.shared.upkeep.demote_after[self._site.name]
-            envelope.notes = with_absolute_times(envelope, self._clock.unix_ms(), demote_after)
+            envelope.headers = with_absolute_times(envelope, self._clock.unix_ms(), demote_after)
             job.envelope = envelope
         return job.envelope
 
     def _examine(self, job: Job, *, first_look: bool) -> None:
         envelope = self._open(job)
-        verdict = admit(envelope, job.place, self._clock.unix_ms())
+        verdict = admit(envelope, job.role, self._clock.unix_ms())
         if isinstance(verdict, Move):
             self._send_on(job, verdict, first_look)
         elif verdict.crashes and not self._site.shared.quarantine.enter(job):
-            self._settler.move(job, Move(Outcome.SUSPECTED, Place.SECONDARY, verdict, _TURN_MS))
+            self._settler.move(job, Move(Outcome.SUSPECTED, QueueRole.SECONDARY, verdict, _TURN_MS))
         else:
-            envelope.notes = verdict
+            envelope.headers = verdict
             if verdict.key is not None and self._read_key is None:
                 self._warn_once("gets messages with a twopool-key, but does not fold")
             self._accept(job)
 
     def _send_on(self, job: Job, move: Move, first_look: bool) -> None:
         shared = self._site.shared
-        if move.outcome is Outcome.SUSPECTED and not move.notes.crashes:
+        if move.outcome is Outcome.SUSPECTED and not move.headers.crashes:
             shared.quarantine.stir()
-        has_waited = job.place is Place.SECONDARY and job.delivery.exchange != shared.names.exchange
+        has_waited = (
+            job.role is QueueRole.SECONDARY and job.delivery.exchange != shared.names.exchange
+        )
         if move.delay_ms and has_waited and first_look:
             # Early: clocks differ, or a level is missing. Going straight back could be a hot loop.
             if move.delay_ms > ladder.TICK_MS:
@@ -129,7 +131,7 @@ class Intake:
             message: Message[Any]
             message = Message(job.delivery, envelope, site.pool, site.shared.state, self._decode)
             key = self._read_key(message)
-            if key is None or (envelope is not None and "key" in envelope.nonsense):
+            if key is None or (envelope is not None and "key" in envelope.invalid_headers):
                 self._warn_once("cannot read the key of a message: such messages run unfolded")
             elif self._decode is decode_json or decodes(message):  # or it could oust a valid copy
                 job.claim = self._claim(job, self._scope + key)
@@ -143,9 +145,9 @@ class Intake:
         if self._site.route.kind is Kind.PAYLOAD:
             claim.hurried = job.delivery.redelivered  # the run that it would wait for is its own
         else:
-            claim.stamp = Stamp.read(job.notes.stamp, self._site.shared.store.clock)
-            claim.patient = bool(job.notes.again)
-        claim.hurried |= job.place is Place.SUSPECT
+            claim.stamp = Stamp.read(job.headers.stamp, self._site.shared.store.clock)
+            claim.patient = bool(job.headers.again)
+        claim.hurried |= job.role is QueueRole.SUSPECT
         return claim
 
     def _warn_once(self, text: str) -> None:

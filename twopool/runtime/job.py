@@ -2,18 +2,20 @@
 
 from twopool.broker.port import Subscription
 from twopool.envelope import Envelope
-from twopool.notes import Notes, Place
+from twopool.headers import Headers, QueueRole
 from twopool.policy.dedup import Claim
 from twopool.wire.frames import Delivery
 
 
 class Job:
-    __slots__ = ("arrived", "claim", "copies", "delivery", "envelope", "place", "source")
+    __slots__ = ("arrived", "claim", "copies", "delivery", "envelope", "role", "source")
 
-    def __init__(self, delivery: Delivery, source: Subscription, place: Place, now: float) -> None:
+    def __init__(
+        self, delivery: Delivery, source: Subscription, role: QueueRole, now: float
+    ) -> None:
         self.delivery = delivery
         self.source = source  # never a channel number, which a later channel may have too
-        self.place = place
+        self.role = role
         self.arrived = now
         self.envelope: Envelope | None = None  # most fresh messages are never opened
         self.claim: Claim | None = None  # only on a route that folds
@@ -25,16 +27,16 @@ class Job:
         return self.envelope
 
     @property
-    def notes(self) -> Notes:
-        return self.open().notes
+    def headers(self) -> Headers:
+        return self.open().headers
 
     @property
     def can_expire(self) -> bool:
-        return self.envelope is not None and self.envelope.notes.expires is not None
+        return self.envelope is not None and self.envelope.headers.expires is not None
 
     @property
     def batch_limit(self) -> int | None:
-        return None if self.envelope is None else self.envelope.notes.batch
+        return None if self.envelope is None else self.envelope.headers.batch
 
     def absorb(self, other: "Job") -> None:
         """Fold a copy into this job's place in line. `other` is left holding the loser."""
@@ -47,6 +49,6 @@ class Job:
         self.copies += other.copies
         if other.arrived < self.arrived:
             self.arrived = other.arrived
-        if self.envelope is not None and self.envelope.notes.attempts:
-            fewest = min(self.envelope.notes.attempts, other.notes.attempts or 0)
-            self.envelope.notes = self.envelope.notes._replace(attempts=fewest)
+        if self.envelope is not None and self.envelope.headers.attempts:
+            fewest = min(self.envelope.headers.attempts, other.headers.attempts or 0)
+            self.envelope.headers = self.envelope.headers._replace(attempts=fewest)

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from twopool.clock import Clock
 from twopool.config import BufferSettings
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.observe.meter import Meter
 from twopool.policy.buffer import Buffer, Trigger, batches
 from twopool.runtime.job import Job
@@ -37,7 +37,7 @@ class Line:
         self._now = clock.monotonic
 
     def add(self, job: Job) -> None:
-        if job.place is Place.SUSPECT:
+        if job.role is QueueRole.SUSPECT:
             self.ready.appendleft([job])  # alone, and at once: any crash counts against it
         elif job.claim is None or not self._folds_away(job):
             self._queue(job)
@@ -50,14 +50,14 @@ class Line:
     def set_aside(self, job: Job, seconds: float | None = None) -> None:
         """Keep a job that was taken from `ready`, for so long or until `resume`."""
         self.starts(job)
-        if job.place is Place.SUSPECT or not self._folds_away(job):
+        if job.role is QueueRole.SUSPECT or not self._folds_away(job):
             timer = None if seconds is None else self._loop.call_later(seconds, self.resume, job)
             self.aside[job] = timer
 
     def resume(self, job: Job) -> None:
         if job in self.aside:
             del self.aside[job]
-            if self._batch and job.place is not Place.SUSPECT:
+            if self._batch and job.role is not QueueRole.SUSPECT:
                 self._queue(job)
             else:
                 self.ready.append([job])

@@ -1,7 +1,7 @@
 """Measuring a pool, and keeping its feed at the prefetch that suits it."""
 
 from twopool.config import BufferSettings
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.observe.meter import Meter
 from twopool.policy.moves import Outcome
 from twopool.policy.prefetch import Prefetch
@@ -11,13 +11,13 @@ from twopool.runtime.site import Site
 from twopool.wire.frames import Delivery
 
 # Reading a burst holds the loop, so the secondary pool's bursts are kept short.
-MOST_AHEAD = {Place.PRIMARY: 2000, Place.SECONDARY: 400}
+MOST_AHEAD = {QueueRole.PRIMARY: 2000, QueueRole.SECONDARY: 400}
 # A backlog that keeps failing is not hurried: a retry costs the broker many deliveries' work, and
 # fresh messages would wait behind that. So failures do not deepen the secondary pool's prefetch.
-MOST_MOVING = {Place.PRIMARY: 2000, Place.SECONDARY: 0}
+MOST_MOVING = {QueueRole.PRIMARY: 2000, QueueRole.SECONDARY: 0}
 
 _DONE = (Outcome.SUCCEEDED, Outcome.PARKED, Outcome.RERUN)
-_HANDLED = {Place.PRIMARY: (*_DONE, Outcome.RETRIED), Place.SECONDARY: _DONE}
+_HANDLED = {QueueRole.PRIMARY: (*_DONE, Outcome.RETRIED), QueueRole.SECONDARY: _DONE}
 _PASSED = (Outcome.FOLDED, Outcome.SCHEDULED, Outcome.DEMOTED, Outcome.SUSPECTED)
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, cast
 
 from twopool.broker.port import Subscription
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.observe import tracing
 from twopool.observe.meter import Meter
 from twopool.policy import dedup, moves
@@ -38,7 +38,7 @@ TICK = 0.05
 class Pool:
     def __init__(self, site: Site) -> None:
         shared, route, handler = site.shared, site.route, site.handler
-        secondary = site.pool is Place.SECONDARY
+        secondary = site.pool is QueueRole.SECONDARY
         intake_turn, run_turn = shared.secondary_turns if secondary else (Turn(), Turn())
         buffer = buffer_for(route, secondary=secondary, batch=handler.batch)
         decode = handler.decoder()
@@ -79,8 +79,8 @@ class Pool:
             site.concurrency, self._line.ready, self.runner, run_turn, shared.on_fault
         )
         self._line.on_ready = self._dispatch
-        places = (Place.SECONDARY, Place.SUSPECT) if secondary else (Place.PRIMARY,)
-        self.feeds = [Feed(site, place, self._receive, self._forget_lost) for place in places]
+        roles = (QueueRole.SECONDARY, QueueRole.SUSPECT) if secondary else (QueueRole.PRIMARY,)
+        self.feeds = [Feed(site, role, self._receive, self._forget_lost) for role in roles]
         self._pacer = Pacer(site, buffer, self.feeds[0], self.meter)
 
         self._ticker: asyncio.Handle | None = None
@@ -137,9 +137,9 @@ class Pool:
         if self._threads is not None:
             self._threads.close()
 
-    def _receive(self, place: Place, source: Subscription, deliveries: list[Delivery]) -> None:
-        self._intake.receive(place, source, deliveries)
-        if place is not Place.SUSPECT:
+    def _receive(self, role: QueueRole, source: Subscription, deliveries: list[Delivery]) -> None:
+        self._intake.receive(role, source, deliveries)
+        if role is not QueueRole.SUSPECT:
             self._pacer.weigh(deliveries)
         if self._ticker is None:
             self._ticker = self._loop.call_soon(self._tick)
@@ -152,7 +152,7 @@ class Pool:
 
     def _dispatch(self) -> None:
         breaker, ready = self.site.throttle.breaker, self._line.ready
-        if breaker is not None and breaker.sheds and self.site.pool is Place.PRIMARY:
+        if breaker is not None and breaker.sheds and self.site.pool is QueueRole.PRIMARY:
             free = max(self.slots.capacity - self.slots.in_use, 0)
             while len(ready) > free:
                 self._demote_first()
@@ -160,7 +160,7 @@ class Pool:
 
     def _demote_first(self) -> None:
         for job in self._line.remove_first():
-            self._settler.move(job, moves.demote(job.notes))
+            self._settler.move(job, moves.demote(job.headers))
 
     def _tick(self) -> None:
         """All that depends on time passing. It runs only while the pool holds something."""
@@ -187,7 +187,7 @@ class Pool:
     def _limit_waiting(self, now: float) -> None:
         ready, limit = self._line.ready, self.site.hold_limit
         demote_after = self.site.route.primary.demote_after
-        if demote_after and self.site.pool is Place.PRIMARY:
+        if demote_after and self.site.pool is QueueRole.PRIMARY:
             # The broker leaves prefetched messages alone. Time in the buffer was asked for.
             buffer = self.site.route.buffer
             stale = now - demote_after - (buffer.max_wait if buffer else 0)

@@ -9,8 +9,8 @@ from typing import Any
 
 from twopool.clock import Clock
 from twopool.config import Schedule
+from twopool.headers import QueueRole, Reason
 from twopool.message import Decoder, Message, decode_json, decodes
-from twopool.notes import Place, Reason
 from twopool.observe.meter import Meter
 from twopool.policy import moves, retry
 from twopool.policy.retry import Failure
@@ -38,7 +38,7 @@ class Slot:
 
 @dataclass(slots=True)
 class Runner:
-    pool: Place
+    pool: QueueRole
     call: Callable[[Any], Awaitable[object]]
     batch: bool
     decode: Decoder
@@ -52,7 +52,7 @@ class Runner:
 
     async def run(self, slot: Slot, jobs: list[Job]) -> None:
         permit = None
-        if self.pool is Place.SECONDARY or self.batch or jobs[0].envelope is not None:
+        if self.pool is QueueRole.SECONDARY or self.batch or jobs[0].envelope is not None:
             jobs = [job for job in jobs if not self._parks_as_expired(job)]
         if self.gate is not None:
             permit = await self.gate.begin(jobs)
@@ -102,7 +102,7 @@ class Runner:
             stamp, again = endings.get(job, _NO_ENDING)
             # A retry repairs an overtaken run too, but only a live delivery can be retried.
             if again and (job not in failures or job.source.ended.done()):
-                self.settler.move(job, moves.rerun(job.notes, self.pool))
+                self.settler.move(job, moves.rerun(job.headers, self.pool))
             elif job in failures:
                 error, company, *_ = failures[job]
                 self._fail(job, message, Failure(error, company, forgiven, stamp and str(stamp)))
@@ -116,14 +116,14 @@ class Runner:
         return message
 
     def _parks_as_expired(self, job: Job) -> bool:
-        if not (job.can_expire and moves.has_expired(job.notes, now := self.clock.unix_ms())):
+        if not (job.can_expire and moves.has_expired(job.headers, now := self.clock.unix_ms())):
             return False
-        self.settler.move(job, moves.park(job.notes, Reason.EXPIRED, now))
+        self.settler.move(job, moves.park(job.headers, Reason.EXPIRED, now))
         return True
 
     def _fail(self, job: Job, message: Message[Any], failure: Failure) -> None:
         now = self.clock.unix_ms()
-        move = retry.after_failure(job.notes, failure, self.schedule, now, random.random())
+        move = retry.after_failure(job.headers, failure, self.schedule, now, random.random())
         self.meter.failed(message, failure.error, move)
         self.settler.move(job, move)
 
@@ -131,8 +131,8 @@ class Runner:
         """It was retried when it timed out, and may since have overwritten that retry's work."""
         last = self.schedule.attempts - 1  # one more run, or such runs would multiply
         for job, (_, again) in endings.items():
-            if again and (job.notes.attempts or 0) < last:
-                self.settler.move(job, moves.rerun(job.notes._replace(attempts=last), self.pool))
+            if again and (job.headers.attempts or 0) < last:
+                self.settler.move(job, moves.rerun(job.headers._replace(attempts=last), self.pool))
 
 
 def _failures(run: Run, error: BaseException | None) -> dict[Job, Failure]:

@@ -50,7 +50,7 @@ class Settler:
 
     def release(self, job: Job) -> None:
         """Hand a delivery back, spending no attempt and raising no suspicion."""
-        move = moves.release(job.notes, job.place, job.open().returns)
+        move = moves.release(job.headers, job.role, job.open().returns)
         if move is not None:
             self.move(job, move)
         else:
@@ -60,14 +60,14 @@ class Settler:
     def lost(self, job: Job) -> None:
         """Its channel is gone. The broker delivers it again, or else a copy stands in."""
         if job.source.has_stranded(job.delivery.tag):
-            self.move(job, moves.put_back(job.notes, job.place))
+            self.move(job, moves.put_back(job.headers, job.role))
 
     def move(self, job: Job, move: Move, pause: float = FIRST_PAUSE) -> None:
         if _is_moot(job, move):
             self.moving.pop(job, None)
             return
-        exchange, key, levels = self._names.target(self._meter.route, move.place, move.delay_ms)
-        copy = self._sender.send(exchange, key, *job.open().seal(move.notes, levels))
+        exchange, key, levels = self._names.target(self._meter.route, move.role, move.delay_ms)
+        copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels))
         copy.add_done_callback(partial(self._copied, job, move, pause))
         self.moving[job] = (move, copy)
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from twopool.broker.port import Sender, Session
 from twopool.clock import Clock
 from twopool.config import Route
-from twopool.notes import Place
+from twopool.handler import Handler
+from twopool.headers import QueueRole
 from twopool.policy.throttle import Throttle
-from twopool.runtime.handler import Handler
 from twopool.runtime.hooks import ParkHooks
 from twopool.runtime.quarantine import Quarantine
 from twopool.runtime.turn import Turn
-from twopool.runtime.upkeep import Upkeep
 from twopool.stores.base import Store
 from twopool.topology.names import Names
+from twopool.worker.repair import TopologyRepair
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Shared:
     state: object
     sender: Sender
     store: Store
-    upkeep: Upkeep
+    upkeep: TopologyRepair
     park_hooks: ParkHooks
     on_fault: Callable[[BaseException], None]  # for a bug in twopool itself
     quarantine: Quarantine = field(default_factory=Quarantine)
@@ -45,10 +45,10 @@ class Site:
     handler: Handler
     throttle: Throttle  # the route's other pool has the same one
     hold_limit: float
-    pool: Place
+    pool: QueueRole
     session: Session
 
     @property
     def concurrency(self) -> int:
         route = self.route
-        return (route.primary if self.pool is Place.PRIMARY else route.secondary).concurrency
+        return (route.primary if self.pool is QueueRole.PRIMARY else route.secondary).concurrency

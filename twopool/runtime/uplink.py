@@ -41,7 +41,7 @@ class Uplink:
             try:
                 while line:
                     line = line[os.write(self._descriptor, line) :]
-            except BrokenPipeError:  # the supervisor died before it had tethered this process
+            except BrokenPipeError:  # the supervisor died before it had process_group this process
                 os._exit(1)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from twopool.notes import Reason
+from twopool.headers import Reason
 from twopool.observe import report
 from twopool.observe.report import Report, Series
 from twopool.policy.buffer import Trigger
@@ -23,8 +23,8 @@ def served(worker: Worker) -> AbstractContextManager[None]:
 
 def read(worker: Worker) -> Report:
     series: Series = {"processes": [1]}
-    for place, session in worker.sessions.items():
-        series[f"reconnects {place}"] = [session.reconnects]
+    for role, session in worker.sessions.items():
+        series[f"reconnects {role}"] = [session.reconnects]
     for pool in worker.pools:
         series.update(_series(pool))
     return Report(series, worker.unready(), list(_stuck(worker)))

@@ -10,28 +10,28 @@ from dataclasses import dataclass
 from twopool.broker.port import Broker, Session
 from twopool.clock import Clock
 from twopool.config import Config
-from twopool.notes import Place
+from twopool.handler import Handler
+from twopool.headers import QueueRole
 from twopool.observe.address import Address
 from twopool.policy.throttle import Throttle
-from twopool.runtime.handler import Handler
 from twopool.runtime.hooks import ParkHook, ParkHooks
 from twopool.runtime.pool import Pool
 from twopool.runtime.site import Shared, Site
-from twopool.runtime.upkeep import Upkeep
 from twopool.runtime.watchdog import Watchdog
 from twopool.stores.base import Store
 from twopool.topology.names import Names
+from twopool.worker.repair import TopologyRepair
 
 log = logging.getLogger("twopool.worker")
 
-POOLS = (Place.PRIMARY, Place.SECONDARY)
+POOLS = (QueueRole.PRIMARY, QueueRole.SECONDARY)
 STEP = 1.0  # the most that a stop waits for the broker, at each of its steps
 SLOW_START = 30
 
 
 @dataclass(frozen=True)
 class Options:
-    pools: tuple[Place, ...] = POOLS
+    pools: tuple[QueueRole, ...] = POOLS
     grace: float = 25
     declare: bool = True
     http: Address | None = None
@@ -59,7 +59,7 @@ class Worker:
         self.http = options.http
         self.park_hooks = ParkHooks(on_park)
         self.pools: list[Pool] = []
-        self.sessions: dict[Place, Session] = {
+        self.sessions: dict[QueueRole, Session] = {
             pool: outside.broker.session(pool, patient=True) for pool in options.pools
         }
         self.watchdog = Watchdog(self.pools)
@@ -67,7 +67,9 @@ class Worker:
         self._handlers = handlers
         self._outside = outside
         self._options = options
-        self._upkeep = Upkeep(self.sessions[options.pools[-1]], config, declare=options.declare)
+        self._upkeep = TopologyRepair(
+            self.sessions[options.pools[-1]], config, declare=options.declare
+        )
         loop = asyncio.get_running_loop()
         self.started: asyncio.Future[None] = loop.create_future()  # all that can consume does
         self._fault: asyncio.Future[None] = loop.create_future()

@@ -18,8 +18,8 @@ from twopool.clock import Clock
 from twopool.config import Config, Settings, parse_duration
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError, TwopoolError, seconds
+from twopool.headers import QueueRole, Reason
 from twopool.message import Message
-from twopool.notes import Place, Reason
 from twopool.observe.meter import Parked
 from twopool.policy import ladder
 from twopool.publisher import Options, Publisher
@@ -27,7 +27,7 @@ from twopool.runtime import worker
 from twopool.runtime.pool import Pool
 from twopool.testing.driver import Driver
 from twopool.testing.memory import MemoryBroker
-from twopool.testing.memory.letter import Letter
+from twopool.testing.memory.stored import StoredMessage
 from twopool.testing.recorder import Fault, Recorder, Run
 from twopool.testing.virtual import VirtualLoop
 from twopool.topology import plan
@@ -125,8 +125,8 @@ class Harness:
         return self._recorder.runs
 
     def parked(self, route: str) -> list[Parked]:
-        messages = self.messages(self._queue(route, Place.PARKED))
-        noted = ((message, message.envelope.notes) for message in messages)
+        messages = self.messages(self._queue(route, QueueRole.PARKED))
+        noted = ((message, message.envelope.headers) for message in messages)
         return [Parked(route, m, Reason(str(n.reason)), n.error, n.attempts or 0) for m, n in noted]
 
     def waiting(self, route: str) -> list[Message[Any]]:
@@ -135,14 +135,14 @@ class Harness:
         self.advance()
         levels = (self.broker.queues[self._names.level(n)] for n in range(ladder.LEVELS))
         found = [_message(each) for level in levels for each in level.ready if each.key == route]
-        return sorted(found, key=lambda message: message.envelope.notes.due or 0)
+        return sorted(found, key=lambda message: message.envelope.headers.due or 0)
 
     def messages(self, queue: str) -> list[Message[Any]]:
         """What lies in the queue of this full name, leaving out what a worker holds."""
         self.advance()
         if queue not in self.broker.queues:
             raise ConfigError(f"no queue {queue!r}: a name is NAMESPACE.ROUTE.primary or the like")
-        return [_message(letter) for letter in self.broker.queues[queue].ready]
+        return [_message(stored) for stored in self.broker.queues[queue].ready]
 
     # Making things go wrong.
 
@@ -160,8 +160,8 @@ class Harness:
         """The route's next runs succeed, but the channel is lost before they are acknowledged."""
 
         def strike() -> None:
-            for place in Place:
-                self.broker.queues[self._queue(route, place)].cut_off_consumers()
+            for role in QueueRole:
+                self.broker.queues[self._queue(route, role)].cut_off_consumers()
 
         self._inject(route, Fault(strike, after_handler=True), times)
 
@@ -248,20 +248,20 @@ class Harness:
 
     def _is_listening(self, pool: Pool) -> bool:
         """A worker takes suspects only after a spell of calm."""
-        suspects = self.broker.queues[self._queue(pool.site.name, Place.SUSPECT)]
+        suspects = self.broker.queues[self._queue(pool.site.name, QueueRole.SUSPECT)]
         return pool.is_attached and not suspects.ready
 
     def _inject(self, route: str, fault: Fault, times: int) -> None:
         self.app.config.route(route)
         self._recorder.faults[route].extend([fault] * times)
 
-    def _queue(self, route: str, place: Place) -> str:
+    def _queue(self, route: str, role: QueueRole) -> str:
         self.app.config.route(route)
-        return self._names.queue(route, place)
+        return self._names.queue(route, role)
 
 
-def _message(letter: Letter) -> Message[Any]:
-    delivery = letter.delivery()
+def _message(stored: StoredMessage) -> Message[Any]:
+    delivery = stored.delivery()
     return Message(delivery, Envelope.open(delivery))
 
 

@@ -8,8 +8,8 @@ import pytest
 
 if TYPE_CHECKING:
     from twopool.app import App
+    from twopool.devbroker.node import Endpoint
     from twopool.testing.harness import Harness
-    from twopool.testing.node import Endpoint
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def twopool_harness() -> Iterator[Callable[..., "Harness"]]:
 @pytest.fixture(scope="session")
 def twopool_node() -> Iterator["Endpoint"]:
     """A real RabbitMQ on loopback, for all tests of the session."""
-    from twopool.testing.node import throwaway_node
+    from twopool.devbroker.node import throwaway_node
 
     with throwaway_node() as node:
         yield node

@@ -3,7 +3,7 @@
 from twopool.broker.port import Admin, Binding, Queue
 from twopool.config import Route
 from twopool.errors import TopologyError
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.topology import plan
 from twopool.topology.conflict import declare_or_compare
 from twopool.topology.names import Names
@@ -32,7 +32,7 @@ async def ensure_route(admin: Admin, names: Names, name: str, route: Route) -> l
     warnings = []
     for item in plan.for_route(names, name, route):
         if conflict := await declare_or_compare(admin, item):
-            is_primary = conflict.item.name == names.queue(name, Place.PRIMARY)
+            is_primary = conflict.item.name == names.queue(name, QueueRole.PRIMARY)
             if not (is_primary and all(each.is_ttl for each in conflict.differences)):
                 raise TopologyError(f"{conflict}; {MIGRATE}")
             warnings.append(f"{conflict}; for the new demote_after to apply, {MIGRATE}")
@@ -44,7 +44,7 @@ async def demote_after_in_force(
     admin: Admin, names: Names, name: str, route: Route
 ) -> float | None:
     """Until a change is migrated, the primary queue keeps the TTL that it was made with."""
-    primary = names.queue(name, Place.PRIMARY)
+    primary = names.queue(name, QueueRole.PRIMARY)
     for item in plan.for_route(names, name, route):
         is_primary = isinstance(item, Queue) and item.name == primary
         if is_primary and (conflict := await declare_or_compare(admin, item)):

@@ -2,7 +2,7 @@
 
 from twopool.broker.port import Binding, Exchange, Queue
 from twopool.config import Config, format_duration
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.topology import plan
 from twopool.topology.names import Names
 
@@ -37,10 +37,10 @@ def mermaid(config: Config) -> str:
     sources = {exchange: f"source{number}" for number, exchange in enumerate(bound)}
     lines += [f"{node}{{{{{_label(exchange)}}}}}" for exchange, node in sources.items()]
     for number, (name, route) in enumerate(config.routes.items()):
-        node = {place: f"{place}{number}" for place in Place}
-        primary, secondary = node[Place.PRIMARY], node[Place.SECONDARY]
+        node = {role: f"{role}{number}" for role in QueueRole}
+        primary, secondary = node[QueueRole.PRIMARY], node[QueueRole.SECONDARY]
         lines.append(f"subgraph route{number}[{_label(name)}]")
-        lines += [f"    {node[place]}[({_label(names.queue(name, place))})]" for place in Place]
+        lines += [f"    {node[role]}[({_label(names.queue(name, role))})]" for role in QueueRole]
         lines.append("end")
         edges = [
             ("exchange", name, primary),
@@ -48,9 +48,9 @@ def mermaid(config: Config) -> str:
             (primary, "failed", "ladder"),
             ("dlx", name, secondary),
             (secondary, "failed again", "ladder"),
-            (secondary, f"after {route.retry.attempts} attempts", node[Place.PARKED]),
-            (secondary, "workers died with it", node[Place.SUSPECT]),
-            (node[Place.SUSPECT], "killed a worker", node[Place.PARKED]),
+            (secondary, f"after {route.retry.attempts} attempts", node[QueueRole.PARKED]),
+            (secondary, "workers died with it", node[QueueRole.SUSPECT]),
+            (node[QueueRole.SUSPECT], "killed a worker", node[QueueRole.PARKED]),
         ]
         if route.primary.demote_after:
             edges.append((primary, f"after {format_duration(route.primary.demote_after)}", "dlx"))

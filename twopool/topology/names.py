@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.policy import ladder
 
 
@@ -38,8 +38,8 @@ class Names:
         """Both a ladder level's queue, and the headers exchange in front of it."""
         return f"{self.namespace}.delay.{level:02}"
 
-    def queue(self, route: str, place: Place) -> str:
-        return f"{self.namespace}.{route}.{place}"
+    def queue(self, route: str, role: QueueRole) -> str:
+        return f"{self.namespace}.{route}.{role}"
 
     def marker(self, route: str) -> str:
         """An exchange that exists only while the route's queues are being replaced."""
@@ -56,24 +56,24 @@ class Names:
 
     def route_of(self, name: str) -> str | None:
         """The route that a queue, a holding queue or a marker is named for."""
-        places = "|".join(Place)
-        shape = rf"{self.namespace}\.([^.]+)\.(?:(?:{places})(?:\.holding)?|migrating)"
+        roles = "|".join(QueueRole)
+        shape = rf"{self.namespace}\.([^.]+)\.(?:(?:{roles})(?:\.holding)?|migrating)"
         found = re.fullmatch(shape, name)
         return found[1] if found else None
 
-    def key(self, route: str, place: Place) -> str:
+    def key(self, route: str, role: QueueRole) -> str:
         """The routing key that takes a message from the namespace's exchange to a queue."""
-        return route if place is Place.PRIMARY else f"{route}.{place}"
+        return route if role is QueueRole.PRIMARY else f"{route}.{role}"
 
-    def target(self, route: str, place: Place, delay_ms: int = 0) -> Target:
+    def target(self, route: str, role: QueueRole, delay_ms: int = 0) -> Target:
         """A delay leads through the ladder, which always ends in the secondary queue."""
-        return _target(self.namespace, route, place, ladder.ticks(delay_ms))
+        return _target(self.namespace, route, role, ladder.ticks(delay_ms))
 
 
 @lru_cache(maxsize=4096)
-def _target(namespace: str, route: str, place: Place, ticks: int) -> Target:
+def _target(namespace: str, route: str, role: QueueRole, ticks: int) -> Target:
     names = Names(namespace)
     if ticks <= 0:
-        return Target(names.exchange, names.key(route, place))
+        return Target(names.exchange, names.key(route, role))
     levels = ladder.levels(ticks * ladder.TICK_MS)
     return Target(names.level(levels[0]), route, tuple(levels))

@@ -2,7 +2,7 @@
 
 from twopool.broker.port import Arguments, Binding, Exchange, Queue
 from twopool.config import Config, Route
-from twopool.notes import Place, level_header
+from twopool.headers import QueueRole, level_header
 from twopool.policy import ladder
 from twopool.topology.names import Names
 
@@ -45,27 +45,27 @@ def shared(names: Names) -> list[Item]:
 
 def for_route(names: Names, name: str, route: Route) -> list[Item]:
     """A route's queues, and their bindings within the namespace."""
-    to_parked = _dead_letters_to(names.exchange, names.key(name, Place.PARKED))
+    to_parked = _dead_letters_to(names.exchange, names.key(name, QueueRole.PARKED))
     to_secondary = _dead_letters_to(names.dlx, name)
     if route.primary.demote_after:
         to_secondary[TTL] = round(route.primary.demote_after * 1000)
     items: list[Item] = []
-    for place, arguments in (
-        (Place.PARKED, DURABLE),
-        (Place.SUSPECT, to_parked),
-        (Place.SECONDARY, to_parked),
-        (Place.PRIMARY, to_secondary),
+    for role, arguments in (
+        (QueueRole.PARKED, DURABLE),
+        (QueueRole.SUSPECT, to_parked),
+        (QueueRole.SECONDARY, to_parked),
+        (QueueRole.PRIMARY, to_secondary),
     ):
-        queue = names.queue(name, place)
-        items += [Queue(queue, arguments), Binding(names.exchange, queue, names.key(name, place))]
-        if place is Place.SECONDARY:
+        queue = names.queue(name, role)
+        items += [Queue(queue, arguments), Binding(names.exchange, queue, names.key(name, role))]
+        if role is QueueRole.SECONDARY:
             items.append(Binding(names.dlx, queue, name))
     return items
 
 
 def subscriptions(names: Names, name: str, route: Route) -> list[Binding]:
     """A route's bindings to exchanges that others declare."""
-    queue = names.queue(name, Place.PRIMARY)
+    queue = names.queue(name, QueueRole.PRIMARY)
     return [Binding(bind.exchange, queue, bind.key) for bind in dict.fromkeys(route.bind)]
 
 

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from twopool.broker.port import Binding, Exchange, Queue, Receiver
 from twopool.clock import Clock
 from twopool.errors import ConfigError, Rejected, Unroutable
-from twopool.testing.memory.letter import Letter
 from twopool.testing.memory.queues import MemoryQueue, MemorySubscription
 from twopool.testing.memory.routing import Routing
+from twopool.testing.memory.stored import StoredMessage
 
 
 class MemoryBroker:
@@ -43,22 +43,22 @@ class MemoryBroker:
                     raise Rejected(f"NOT_FOUND - no exchange {exchange!r} or queue {queue!r}", 404)
                 self.routing.bind(item)
 
-    def publish(self, letter: Letter) -> bool:
+    def publish(self, stored: StoredMessage) -> bool:
         """Whether any queue took it."""
-        queues = self._queues_for(letter)
+        queues = self._queues_for(stored)
         for queue in queues:
-            self._loop.call_soon_threadsafe(queue.add, letter)
+            self._loop.call_soon_threadsafe(queue.add, stored)
         return bool(queues)
 
-    def _queues_for(self, letter: Letter) -> list[MemoryQueue]:
-        names = self.routing.queues(letter.exchange, letter.key, letter.headers)
+    def _queues_for(self, stored: StoredMessage) -> list[MemoryQueue]:
+        names = self.routing.queues(stored.exchange, stored.key, stored.headers)
         return [self.queues[name] for name in names]
 
-    def _dead_letter(self, source: Queue, letter: Letter, reason: str) -> None:
+    def _dead_letter(self, source: Queue, stored: StoredMessage, reason: str) -> None:
         if exchange := source.arguments.get("x-dead-letter-exchange"):
-            key = source.arguments.get("x-dead-letter-routing-key", letter.key)
+            key = source.arguments.get("x-dead-letter-routing-key", stored.key)
             now = datetime.fromtimestamp(int(self._clock.wall()), UTC)
-            dead = letter.dead(source.name, reason, now, str(exchange), str(key))
+            dead = stored.dead(source.name, reason, now, str(exchange), str(key))
             for queue in self._queues_for(dead):
                 queue.add(dead)
 
@@ -98,7 +98,7 @@ class MemorySender:
 
     def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> asyncio.Future[None]:
         confirm = asyncio.get_running_loop().create_future()
-        if self._broker.publish(Letter(exchange, key, properties, body)):
+        if self._broker.publish(StoredMessage(exchange, key, properties, body)):
             confirm.set_result(None)
         else:
             confirm.set_exception(Unroutable(f"exchange {exchange!r} has no queue for {key!r}"))

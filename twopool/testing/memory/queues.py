@@ -8,18 +8,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from twopool.broker.port import Queue, Receiver
-from twopool.testing.memory.letter import Letter
+from twopool.testing.memory.stored import StoredMessage
 from twopool.topology.plan import TTL
 from twopool.wire.frames import Delivery
 
 
 class Entry(NamedTuple):
-    letter: Letter
+    stored: StoredMessage
     expires: float
 
 
 class MemoryQueue:
-    def __init__(self, spec: Queue, dead_letter: Callable[[Queue, Letter, str], None]) -> None:
+    def __init__(
+        self, spec: Queue, dead_letter: Callable[[Queue, StoredMessage, str], None]
+    ) -> None:
         self.spec = spec
         self.subscriptions: list[MemorySubscription] = []
         self._loop = asyncio.get_running_loop()
@@ -30,8 +32,8 @@ class MemoryQueue:
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def ready(self) -> list[Letter]:
-        return [entry.letter for entry in (*self._returned, *self._fresh)]
+    def ready(self) -> list[StoredMessage]:
+        return [entry.stored for entry in (*self._returned, *self._fresh)]
 
     @property
     def is_busy(self) -> bool:
@@ -44,17 +46,17 @@ class MemoryQueue:
         for subscription in list(self.subscriptions):
             subscription.end("its channel was cut")
 
-    def add(self, letter: Letter) -> None:
-        ttl = min(float(self.spec.arguments.get(TTL, "inf")), float(letter.expiration or "inf"))
-        self._fresh.append(Entry(letter, self._loop.time() + ttl / 1000))
+    def add(self, stored: StoredMessage) -> None:
+        ttl = min(float(self.spec.arguments.get(TTL, "inf")), float(stored.expiration or "inf"))
+        self._fresh.append(Entry(stored, self._loop.time() + ttl / 1000))
         self.stir()
 
     def take_back(self, entry: Entry) -> None:
-        self._returned.append(entry._replace(letter=entry.letter.returned()))
+        self._returned.append(entry._replace(stored=entry.stored.returned()))
         self.stir()
 
     def reject(self, entry: Entry) -> None:
-        self._dead_letter(self.spec, entry.letter, "rejected")
+        self._dead_letter(self.spec, entry.stored, "rejected")
 
     def stir(self) -> None:
         if not self._dispatching:
@@ -67,7 +69,7 @@ class MemoryQueue:
             self._timer.cancel()
         while line := self._returned or self._fresh:
             if line[0].expires <= self._loop.time() + 1e-5:  # only ever at the head
-                self._dead_letter(self.spec, line.popleft().letter, "expired")
+                self._dead_letter(self.spec, line.popleft().stored, "expired")
             elif taker := next((each for each in self.subscriptions if each.has_room), None):
                 taker.deliver(line.popleft())
                 self.subscriptions.remove(taker)  # they take turns
@@ -109,7 +111,7 @@ class MemorySubscription:
         self._counted.add(tag)
         if not self._on_the_way:
             self._loop.call_soon(self._arrive)
-        self._on_the_way.append(entry.letter.delivery(tag))
+        self._on_the_way.append(entry.stored.delivery(tag))
 
     def ack(self, tag: int) -> None:
         self._settle(tag)

@@ -26,7 +26,9 @@ def if_orphaned(script: str, argument: object) -> Iterator[None]:
 
 
 @contextmanager
-def tethered(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def process_group(
+    command: Sequence[str | Path], **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     """Start a process, and kill it with all its children at the end. `options` are `Popen`'s."""
     options = {"stdin": subprocess.DEVNULL, **options}
     with (

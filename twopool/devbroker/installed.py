@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from twopool.devbroker.processes import LOOPBACK, reserved_port
 from twopool.errors import TwopoolError
-from twopool.runtime.tether import tethered
-from twopool.testing.processes import LOOPBACK, reserved_port
+from twopool.process_group import process_group
 
 # These come before PATH, where Debian and Fedora keep a wrapper that switches user.
 FOLDERS = (
@@ -46,7 +46,7 @@ class Installed:
             "ERL_EPMD_PORT": str(stack.enter_context(reserved_port())),
             "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
         }
-        stack.enter_context(tethered([epmd], env=self._inherited))
+        stack.enter_context(process_group([epmd], env=self._inherited))
 
     def node_name(self, name: str) -> str:
         return f"{name}@localhost"
@@ -58,7 +58,7 @@ class Installed:
         console = folder / "console.log"
         with (
             console.open("wb") as output,
-            tethered(
+            process_group(
                 [self._server],
                 cwd=folder,
                 env={**self._inherited, **env},

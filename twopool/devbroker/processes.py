@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from twopool.runtime.tether import if_orphaned
+from twopool.process_group import if_orphaned
 
 LOOPBACK = "127.0.0.1"
 

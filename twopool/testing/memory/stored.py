@@ -10,7 +10,7 @@ from twopool.wire.properties import Properties
 
 
 @dataclass(frozen=True)
-class Letter:
+class StoredMessage:
     exchange: str
     key: str
     properties: bytes
@@ -38,7 +38,9 @@ class Letter:
     def returned(self) -> Self:
         return replace(self, returns=self.returns + 1)
 
-    def dead(self, queue: str, reason: str, at: datetime, exchange: str, key: str) -> "Letter":
+    def dead(
+        self, queue: str, reason: str, at: datetime, exchange: str, key: str
+    ) -> "StoredMessage":
         """As it is published again, to this exchange and key, when it leaves a queue unhandled."""
         death = {
             "count": 1,
@@ -52,7 +54,7 @@ class Letter:
         if expiration := properties.fields.pop("expiration", None):
             death["original-expiration"] = tables.text(expiration)
         deaths = [death, *self.headers.get("x-death", [])]
-        return Letter(exchange, key, _with_header(properties, "x-death", deaths), self.body)
+        return StoredMessage(exchange, key, _with_header(properties, "x-death", deaths), self.body)
 
 
 def _with_header(properties: Properties, name: str, value: object) -> bytes:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from twopool.analyze.recorder import Recorder
+from twopool.analyze.tap import Tap, refuse_if_it_diverts
+from twopool.analyze.trace import Heading, Trace
 from twopool.broker.management import Management, NoManagement
 from twopool.broker.rabbit import Rabbit
 from twopool.config import Bind, Config, Kind, Settings
 from twopool.errors import BrokerError
-from twopool.notes import Place
-from twopool.operate.analysis.recorder import Recorder
-from twopool.operate.analysis.tap import Tap, refuse_if_it_diverts
-from twopool.operate.analysis.trace import Heading, Trace
+from twopool.headers import QueueRole
 from twopool.operate.live import Progress
 from twopool.topology.names import Names
 
@@ -29,7 +29,7 @@ class Subject:
         route, names = config.route(name), Names(config.namespace)
         kind = kind or (route.kind if "kind" in route.model_fields_set else None)
         by = by or (route.dedup.key if route.dedup else ())
-        own = Bind(exchange=names.exchange, key=names.key(name, Place.PRIMARY))
+        own = Bind(exchange=names.exchange, key=names.key(name, QueueRole.PRIMARY))
         return cls([own, *route.bind], _heading(f"route {name}", name, kind, by))
 
     @classmethod

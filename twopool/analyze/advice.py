@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from twopool.analyze.replay import Result, replay
+from twopool.analyze.trace import Trace
 from twopool.config import Kind, Route, format_duration
 from twopool.errors import ConfigError
-from twopool.operate.analysis.replay import Result, replay
-from twopool.operate.analysis.trace import Trace
 from twopool.operate.live import Progress
 from twopool.policy.keys import DEFAULT_SOURCES
 

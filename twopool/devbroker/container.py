@@ -9,8 +9,8 @@ from docker.errors import DockerException  # type: ignore[import-untyped]
 from testcontainers.core.container import DockerContainer
 from testcontainers.core.network import Network
 
+from twopool.devbroker.processes import LOOPBACK
 from twopool.errors import TwopoolError
-from twopool.testing.processes import LOOPBACK
 
 
 class Containers:

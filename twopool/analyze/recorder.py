@@ -5,9 +5,9 @@ import random
 from hashlib import blake2b
 from typing import Any
 
+from twopool.analyze.trace import MOST_MESSAGES, NO_KEY, Heading, Trace
 from twopool.envelope import Envelope, is_plain
 from twopool.message import Message
-from twopool.operate.analysis.trace import MOST_MESSAGES, NO_KEY, Heading, Trace
 from twopool.operate.parked_message import readable
 from twopool.policy.keys import key_reader, source_reader
 from twopool.wire.frames import Delivery

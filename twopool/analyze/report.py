@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from twopool.analyze.advice import Advice, Adviser, Question, Study, Trial
+from twopool.analyze.profile import Profile, profile
+from twopool.analyze.trace import MOST_MESSAGES, Trace
 from twopool.config import Kind
-from twopool.operate.analysis.advice import Advice, Adviser, Question, Study, Trial
-from twopool.operate.analysis.profile import Profile, profile
-from twopool.operate.analysis.trace import MOST_MESSAGES, Trace
 from twopool.operate.live import Progress
 
 MANY_SLOTS = 1000
@@ -44,10 +44,10 @@ class Report:
             "replayed": self.study.replayed,
             "settings": list(map(_as_json, self.study.trials)),
             "advice": advice and _advice_as_json(advice),
-            "notes": self.notes(),
+            "headers": self.headers(),
         }
 
-    def notes(self) -> list[str]:
+    def headers(self) -> list[str]:
         if not self.trace:
             hint = " On a direct exchange, --key must be the exact routing key."
             return ["No message came." + ("" if self.trace.heading.route else hint)]

@@ -1,4 +1,4 @@
-"""twopool's own headers: what it notes on a message as it travels. They are a stored format."""
+"""twopool's own headers: what it headers on a message as it travels. They are a stored format."""
 
 import math
 from enum import StrEnum
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self, get_args
 from twopool.wire import tables
 from twopool.wire.tables import Entry
 
-LONGEST_TEXT = 4096  # bytes; it keeps the notes well inside one frame
+LONGEST_TEXT = 4096  # bytes; it keeps the headers well inside one frame
 LARGEST_NUMBER = 253_402_300_799_000  # the end of the year 9999, in Unix milliseconds
 
 _LEVEL = "twopool-wait-"
 LEVEL_PREFIX = _LEVEL.encode()
 
 
-class Place(StrEnum):
+class QueueRole(StrEnum):
     """A route's queues. The first two also name its pools."""
 
     PRIMARY = "primary"
@@ -39,7 +39,7 @@ def level_header(level: int) -> str:
     return f"{_LEVEL}{level:02}"
 
 
-class Notes(NamedTuple):
+class Headers(NamedTuple):
     """Each field is a header: `routing_key` is `twopool-routing-key`. Times are Unix ms."""
 
     # What any producer may set.
@@ -49,6 +49,7 @@ class Notes(NamedTuple):
     expires: int | None = None
     key: str | None = None
     pool: str | None = None
+    group: str | None = None
     # What the message came with, and a copy cannot carry in its usual place.
     exchange: str | None = None
     routing_key: str | None = None
@@ -71,25 +72,26 @@ class Notes(NamedTuple):
 
     @classmethod
     def read(cls, entries: list[Entry]) -> tuple[Self, list[str]]:
-        """The notes, and the fields that held nonsense and are left unset."""
+        """The headers, and the fields that held nonsense and are left unset."""
         values: list[Any] = [None] * len(cls._fields)
-        nonsense = []
+        invalid_headers = []
         for header, raw in entries:
             index, parse = _FIELDS[header]
             values[index] = parse(raw)
             if values[index] is None:
-                nonsense.append(index)
-        return cls._make(values), [cls._fields[i] for i in nonsense if values[i] is None]
+                invalid_headers.append(index)
+        return cls._make(values), [cls._fields[i] for i in invalid_headers if values[i] is None]
 
     def entries(self) -> list[Entry]:
         pairs = zip(_FIELDS, self, strict=True)
         return [(header, _write(value)) for header, value in pairs if value is not None]
 
-    def afresh(self) -> "Notes":
+    def afresh(self) -> "Headers":
         """As for a replay: where the message came from stays, and its history goes."""
-        return Notes(
+        return Headers(
             expires=self.expires,
             key=self.key,
+            group=self.group,
             exchange=self.exchange,
             routing_key=self.routing_key,
             user_id=self.user_id,
@@ -131,6 +133,6 @@ _write = lru_cache(maxsize=256)(tables.write)
 
 _FIELDS = {
     header_name(name).encode(): (index, _read_number if int in get_args(kind) else _read_text)
-    for index, (name, kind) in enumerate(Notes.__annotations__.items())
+    for index, (name, kind) in enumerate(Headers.__annotations__.items())
 }
 HEADERS = frozenset(_FIELDS)

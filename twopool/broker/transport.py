@@ -1,4 +1,4 @@
-"""The message lane: it sits between the socket and aio-pika, and carries only messages.
+"""The message transport: it sits between the socket and aio-pika, and carries only messages.
 
 aio-pika's decoder closes the connection on ordinary foreign messages, and its encoder changes
 header values. So deliveries, returns and confirms never reach it. All other frames do.
@@ -26,12 +26,12 @@ class Listener(Protocol):
         """`Closed` comes last, also when the whole connection is lost."""
 
 
-class Lane(TransportFactory, asyncio.Protocol):
+class MessageTransport(TransportFactory, asyncio.Protocol):
     def __init__(self) -> None:
         self.listeners: dict[int, Listener] = {}
         self.closed: Closed | None = None
         self._splitter = frames.Splitter()
-        self._transport: asyncio.WriteTransport | None = None
+        self._socket: asyncio.WriteTransport | None = None
         self._client = asyncio.Protocol()
         self._client_fed = 0.0
 
@@ -41,19 +41,19 @@ class Lane(TransportFactory, asyncio.Protocol):
         reader, writer = await dial(url)
         client = writer.transport.get_protocol()
         assert isinstance(client, asyncio.Protocol)
-        self._transport, self._client = writer.transport, client
+        self._socket, self._client = writer.transport, client
         writer.transport.set_protocol(self)
         return reader, writer
 
     def write(self, data: bytes) -> None:
         """Whole frames only: aio-pika writes to the same socket."""
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(data)
+        if self._socket is not None and not self._socket.is_closing():
+            self._socket.write(data)
 
     def abort(self, cause: str) -> None:
         self._end(Closed(0, cause))
-        if self._transport is not None:
-            self._transport.abort()
+        if self._socket is not None:
+            self._socket.abort()
 
     def data_received(self, data: bytes) -> None:
         try:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
+from twopool.devbroker import installed
+from twopool.devbroker.processes import LOOPBACK, is_listening, reserved_port, scratch_folder
 from twopool.errors import ConfigError, TwopoolError
 from twopool.extras import needs_extra
-from twopool.testing import installed
-from twopool.testing.processes import LOOPBACK, is_listening, reserved_port, scratch_folder
 
 SETTING = "TWOPOOL_TEST_BROKER"
 DEFAULT_IMAGE = "rabbitmq:4"
@@ -203,7 +203,7 @@ def _choose_host(stack: ExitStack) -> Host:
             raise ConfigError(f"{SETTING}={choice!r} is not a program")
         return installed.Installed(Path(choice).absolute(), stack)
     with needs_extra("docker", f"without rabbitmq-server, running {choice} in Docker"):
-        from twopool.testing.container import Containers
+        from twopool.devbroker.container import Containers
     return Containers(choice, stack)
 
 

@@ -8,10 +8,10 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from twopool.analyze.advice import Trial
+from twopool.analyze.profile import arrivals
+from twopool.analyze.report import Report
 from twopool.config import Kind, format_duration
-from twopool.operate.analysis.advice import Trial
-from twopool.operate.analysis.profile import arrivals
-from twopool.operate.analysis.report import Report
 
 STEPS = 120
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from twopool.operate.analysis.trace import NO_KEY, Trace
+from twopool.analyze.trace import NO_KEY, Trace
 
 HOT_KEYS = 5
 SHORTEST_PAUSE = 100_000  # microseconds

@@ -1,4 +1,4 @@
-"""One AMQP connection: aio-pika for the handshake and for requests, and the lane for messages."""
+"""One AMQP connection: aio-pika for the handshake and requests, and our transport for messages."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from yarl import URL
 from twopool.broker.backoff import log
 from twopool.broker.diagnosis import diagnose
 from twopool.broker.dial import CONNECT_TIMEOUT
-from twopool.broker.lane import Lane
+from twopool.broker.transport import MessageTransport
 from twopool.config import describe
 from twopool.errors import BrokerError, Rejected, Unavailable
 from twopool.wire.frames import FRAME_MAX
@@ -36,49 +36,49 @@ _REFUSALS: dict[type[BaseException], int] = {
 }
 
 
-class _Connection(aio_pika.Connection):
-    def __init__(self, url: URL, name: str, lane: Lane) -> None:
+class _Client(aio_pika.Connection):
+    def __init__(self, url: URL, name: str, transport: MessageTransport) -> None:
         query = {"heartbeat": str(HEARTBEAT), "name": f"twopool {name}", **url.query}
         super().__init__(url.with_query(query))
-        self.kwargs["transport_factory"] = lane
+        self.kwargs["transport_factory"] = transport
 
     def __del__(self) -> None:
         """aio-pika's finalizer would close it from whichever thread or forked child runs it."""
 
 
-class Link:
-    def __init__(self, url: URL, lane: Lane, client: AbstractConnection) -> None:
+class Connection:
+    def __init__(self, url: URL, transport: MessageTransport, client: AbstractConnection) -> None:
         self.url = url
-        self.lane = lane
+        self.transport = transport
         self.is_clustered = False  # as far as the list of URLs tells
         self.round_trip = math.inf  # seconds, the least that opening a channel took
         self.frame_max = client.connection_tune.frame_max or 2**31
         self._client = client
         # aiormq would reuse a closed channel's number at once, maybe before the broker frees it.
         self._numbers = itertools.cycle(range(1, (client.connection_tune.channel_max or 2047) + 1))
-        client.closing.add_done_callback(lambda _: lane.abort("the broker went silent"))
+        client.closing.add_done_callback(lambda _: transport.abort("the broker went silent"))
 
     @classmethod
     async def open(cls, url: URL, name: str) -> Self:
-        lane = Lane()
-        connection = _Connection(url, name, lane)
+        transport = MessageTransport()
+        client = _Client(url, name, transport)
         try:
-            await connection.connect(CONNECT_TIMEOUT)
+            await client.connect(CONNECT_TIMEOUT)
         except BaseException as error:
-            fault = diagnose(url, lane.closed, error)
-            lane.abort("the handshake failed")
+            fault = diagnose(url, transport.closed, error)
+            transport.abort("the handshake failed")
             if isinstance(error, Exception) or not _is_being_cancelled():
                 raise fault from None
             raise
-        assert connection.transport is not None
-        link = cls(url, lane, connection.transport.connection)
-        if link.frame_max < FRAME_MAX:
+        assert client.transport is not None
+        connection = cls(url, transport, client.transport.connection)
+        if connection.frame_max < FRAME_MAX:
             log.warning("the broker's frame_max is lowered: large headers may not be retried")
-        return link
+        return connection
 
     @property
     def is_open(self) -> bool:
-        return self.lane.closed is None
+        return self.transport.closed is None
 
     @asynccontextmanager
     async def requests(self) -> AsyncIterator[None]:
@@ -94,7 +94,7 @@ class Link:
                 for _ in range(_CLEANUP_TURNS):
                     await asyncio.sleep(0)
                 raise Rejected(str(error.args[-1]), _REFUSALS[type(error)]) from None
-            cause = self.lane.closed.text if self.lane.closed else repr(error)
+            cause = self.transport.closed.text if self.transport.closed else repr(error)
             raise Unavailable(f"the broker at {describe(self.url)} failed: {cause}") from None
 
     async def channel(self, *, confirms: bool = False) -> AbstractChannel:
@@ -106,12 +106,12 @@ class Link:
                 self.round_trip = min(self.round_trip, time.monotonic() - began)
                 if self.is_open:
                     return channel
-            if self.lane.closed:
-                raise Unavailable(f"lost {describe(self.url)}: {self.lane.closed.text}")
+            if self.transport.closed:
+                raise Unavailable(f"lost {describe(self.url)}: {self.transport.closed.text}")
         raise Unavailable("the broker's channel_max allows no more channels")
 
     async def close_channel(self, channel: AbstractChannel) -> None:
-        self.lane.listeners.pop(channel.number, None)
+        self.transport.listeners.pop(channel.number, None)
         with suppress(BrokerError):
             async with self.requests():
                 await channel.close()
@@ -122,7 +122,7 @@ class Link:
         try:
             await asyncio.wait([closing], timeout=CLOSE_TIMEOUT)
         finally:
-            self.lane.abort("the connection was closed")
+            self.transport.abort("the connection was closed")
         await asyncio.wait([closing], timeout=CLOSE_TIMEOUT)
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from twopool.broker.port import Admin
 from twopool.config import Config
 from twopool.errors import BrokerError, Rejected, TopologyError, TwopoolError
-from twopool.notes import Place
+from twopool.headers import QueueRole
 from twopool.topology.declare import (
     NotReady,
     demote_after_in_force,
@@ -22,7 +22,7 @@ log = logging.getLogger("twopool.worker")
 SHORTEST_GAP, LONGEST_GAP = 1, 5
 
 
-class Upkeep:
+class TopologyRepair:
     def __init__(self, admin: Admin, config: Config, *, declare: bool) -> None:
         self.unready: dict[str, str] = {}  # each route, and why
         self.demote_after = {name: r.primary.demote_after for name, r in config.routes.items()}
@@ -107,7 +107,7 @@ class Upkeep:
         for name in self._config.routes:
             if await is_migrating(self._admin, self._names, name):
                 continue
-            for queue in (self._names.queue(name, place) for place in Place):
+            for queue in (self._names.queue(name, role) for role in QueueRole):
                 if not await self._admin.has_queue(queue):
                     raise TopologyError(f"queue {queue} does not exist: run `twopool declare`")
 

@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from twopool.broker import surgery
+from twopool.analyze.recorder import Recorder
+from twopool.analyze.trace import MOST_MESSAGES, Trace
+from twopool.broker import admin
 from twopool.broker.management import Management, Record
 from twopool.broker.port import Binding, Subscription
 from twopool.broker.session import RabbitSession
 from twopool.config import Bind, format_duration
 from twopool.errors import ConfigError, Unavailable
-from twopool.operate.analysis.recorder import Recorder
-from twopool.operate.analysis.trace import MOST_MESSAGES, Trace
 from twopool.operate.live import Progress
 from twopool.wire.frames import Delivery
 
@@ -53,7 +53,7 @@ class Tap:
             await self._session.declare(binding)
         await self._wait(source, seconds)
         for binding in bindings:
-            await surgery.unbind(self._session, binding)
+            await admin.unbind(self._session, binding)
         while (await self._session.count(queue))[0]:
             await asyncio.sleep(POLL_SECONDS)
         await source.set_prefetch(0)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from twopool.analyze.trace import NO_KEY
 from twopool.config import Route
-from twopool.notes import Place
-from twopool.operate.analysis.trace import NO_KEY
+from twopool.headers import QueueRole
 from twopool.policy import dedup
 from twopool.policy.buffer import Buffer
 from twopool.policy.dedup import Claim, Covered, Record, Rules, Ticket, Wait, micros
@@ -199,5 +199,5 @@ def _prefetch(route: Route, cost: float, batch: bool) -> int:
     """Where `runtime/pacer.py` settles when the slots are busy."""
     slots, buffered = route.primary.concurrency, route.buffer.size if route.buffer else 0
     in_slots = slots * (buffered if batch else 1)
-    ahead = min(in_slots * WORK_AHEAD / max(cost, 1e-6), MOST_AHEAD[Place.PRIMARY])
+    ahead = min(in_slots * WORK_AHEAD / max(cost, 1e-6), MOST_AHEAD[QueueRole.PRIMARY])
     return in_slots + buffered + math.ceil(ahead)

@@ -1,0 +1,1 @@
+"""A private, throwaway RabbitMQ on loopback, for `twopool broker` and for tests."""

@@ -1,0 +1,1 @@
+"""A running worker: its start and stop, signals, repair and health."""
