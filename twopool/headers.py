@@ -1,4 +1,4 @@
-"""twopool's own headers: what it headers on a message as it travels. They are a stored format."""
+"""twopool's own headers: what it records on a message as it travels. They are a stored format."""
 
 import math
 from enum import StrEnum

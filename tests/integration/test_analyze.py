@@ -82,7 +82,7 @@ def test_a_stalled_listener_holds_no_producer_up_and_admits_what_it_missed(clien
 
     assert report["missed"]
     assert report["messages"] < 2509
-    assert "missed" in report["headers"][0]
+    assert "missed" in report["notes"][0]
 
 
 @pytest.mark.parametrize("set_by", ["argument", "policy"])

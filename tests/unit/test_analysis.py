@@ -101,7 +101,7 @@ def test_it_asks_for_the_kind_and_the_cost_and_advises_nothing_without_them():
     for options, asked in ((("--cost", "1s"), "--kind"), (("--kind", "reference"), "--cost")):
         report = analyze(traffic("steady"), *options)
         assert report["advice"] is None
-        assert [asked in note for note in report["headers"]] == [True]
+        assert [asked in note for note in report["notes"]] == [True]
 
 
 @pytest.mark.parametrize("cost", ["1ms", "2s", "10m"])
@@ -138,7 +138,7 @@ def test_a_long_trace_is_counted_whole_and_replayed_in_part(monkeypatch):
     report = analyze(traffic("steady"), "--kind", "counter", "--cost", "1s")
     assert (report["messages"], report["advice"]["runs"]) == (600, 100)
     assert report["advice"]["busy_slots"] == 50
-    assert "first 100 messages" in report["headers"][0]
+    assert "first 100 messages" in report["notes"][0]
 
 
 @pytest.mark.parametrize("saved", [VERSION_ONE, "\ufeff" + VERSION_ONE.replace("\n", "\r\n\r\n")])

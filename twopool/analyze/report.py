@@ -44,10 +44,10 @@ class Report:
             "replayed": self.study.replayed,
             "settings": list(map(_as_json, self.study.trials)),
             "advice": advice and _advice_as_json(advice),
-            "headers": self.headers(),
+            "notes": self.notes(),
         }
 
-    def headers(self) -> list[str]:
+    def notes(self) -> list[str]:
         if not self.trace:
             hint = " On a direct exchange, --key must be the exact routing key."
             return ["No message came." + ("" if self.trace.heading.route else hint)]

@@ -30,7 +30,7 @@ def show_report(report: Report) -> None:
         show(table(headings, map(_row, study.trials), left=(0, 3)))
     if study.advice:
         _show_advice(study.advice)
-    for note in report.headers():
+    for note in report.notes():
         click.secho("\n" + textwrap.fill(note, 80), fg="yellow")
 
 
