@@ -17,7 +17,8 @@ from tests.support import eventually, fields, header_entries, odd_properties, so
 from tests.support.commands import TWOPOOL
 from tests.support.embedded import running
 from twopool import App, Park
-from twopool.operate import export_line, parked
+from twopool.operate.parked import export_line
+from twopool.operate.parked import queue as parked
 from twopool.process_group import process_group
 
 PRIMARY, SECONDARY, PARKED = (

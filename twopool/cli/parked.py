@@ -21,8 +21,8 @@ from twopool.cli.times import parse_duration_or_time
 from twopool.config import Config, Settings, load_config, load_settings
 from twopool.errors import TwopoolError
 from twopool.operate.live import open_namespace
-from twopool.operate.parked import Parked
-from twopool.operate.parked_message import REASONS, Selection
+from twopool.operate.parked.message import REASONS, Selection
+from twopool.operate.parked.queue import Parked
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from twopool.cli.output import print_json, safe
 from twopool.cli.table import show, table
 from twopool.clock import Clock
 from twopool.config import format_duration
-from twopool.operate.parked import Group
-from twopool.operate.parked_message import ParkedMessage, moment, readable
+from twopool.operate.parked.message import ParkedMessage, moment, readable
+from twopool.operate.parked.queue import Group
 
 GROUPS_SHOWN = 25
 ERROR_SHOWN = 200  # characters

@@ -15,7 +15,7 @@ from twopool.config import Settings
 from twopool.errors import ConfigError, InvalidBody, OutcomeUnknown, TwopoolError
 from twopool.headers import QueueRole
 from twopool.message import decode_json
-from twopool.operate import export_line
+from twopool.operate.parked import export_line
 from twopool.publisher import Options, background
 from twopool.publisher.bulk import send_all
 from twopool.publisher.draft import Draft, Sealed

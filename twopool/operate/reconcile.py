@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from twopool.operate.adopt import adopt, check_adoption
 from twopool.operate.declare import declare, return_strays
 from twopool.operate.live import LiveNamespace
-from twopool.operate.migrate import migrate
+from twopool.operate.migration.adopt import adopt, check_adoption
+from twopool.operate.migration.migrate import migrate
 from twopool.topology.drift import Change, Drift
 
 

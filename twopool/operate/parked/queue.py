@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 from twopool.clock import Clock
 from twopool.errors import TopologyError
 from twopool.headers import QueueRole
-from twopool.operate import export_line
 from twopool.operate.live import LiveNamespace
-from twopool.operate.parked_message import ParkedMessage, Selection
+from twopool.operate.parked import export_line
+from twopool.operate.parked.message import ParkedMessage, Selection
 from twopool.operate.transfer import Copy, Page, move, pages
 from twopool.wire.frames import Delivery
 

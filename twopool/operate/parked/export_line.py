@@ -6,7 +6,7 @@ from typing import Any
 
 from twopool.envelope import Envelope
 from twopool.errors import InvalidBody
-from twopool.operate.parked_message import ParkedMessage
+from twopool.operate.parked.message import ParkedMessage
 from twopool.wire import frames
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties

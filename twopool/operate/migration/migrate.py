@@ -13,8 +13,8 @@ from twopool.broker import admin
 from twopool.broker.management import NoManagement
 from twopool.broker.port import Exchange, Queue
 from twopool.operate.declare import ensure_all, refuse_foreign
-from twopool.operate.deletion import NotEmpty, delete_if_empty, take_lock
 from twopool.operate.live import Destination, LiveNamespace
+from twopool.operate.migration.deletion import NotEmpty, delete_if_empty, take_lock
 from twopool.topology import plan
 from twopool.topology.declare import ensure_shared
 from twopool.topology.drift import Drift
