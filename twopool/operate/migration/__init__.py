@@ -1,0 +1,1 @@
+"""Replacing, removing and adopting queues without losing a message."""

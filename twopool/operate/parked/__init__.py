@@ -1,0 +1,1 @@
+"""The messages that a route gave up on."""
