@@ -43,6 +43,7 @@ class Reader:
 class Rig:
     def __init__(self, broker):
         self.session = broker.session("contract")
+        self.other = broker.session("another")
         self.sender = broker.sender("contract", timeout=60)
 
     async def queue(self, name, arguments=None):
@@ -74,6 +75,7 @@ async def rig(address):
     yield rig
     await rig.sender.close()
     await rig.session.close()
+    await rig.other.close()
 
 
 def headers(delivery):
@@ -268,3 +270,44 @@ async def test_a_requeued_message_comes_back_marked(rig):
     reader.subscription.nack(first.tag, requeue=True)
     _, again = await reader.take(2)
     assert (again.body, again.redelivered, again.tag) == (b"x", True, first.tag + 1)
+
+
+async def test_the_backlog_is_what_is_ready_whether_or_not_it_is_consumed(rig):
+    await rig.queue("q")
+    reader = await rig.read("q", prefetch=0)
+    assert await reader.subscription.backlog() == 0
+    await rig.send("q", *"abcde")
+    assert await reader.subscription.backlog() == 5
+    assert reader.got == []
+    await reader.subscription.set_prefetch(2)
+    await reader.take(2)
+    assert await reader.subscription.backlog() == 3
+
+
+async def test_one_session_holds_a_lock_until_it_releases_it(rig):
+    lock = await rig.session.try_lock("owner")
+    assert await rig.session.try_lock("owner") is lock
+    assert await rig.other.try_lock("owner") is None
+    assert await rig.other.try_lock("another name") is not None
+    assert not lock.lost.done()
+    await lock.release()
+    assert lock.lost.result() == "it was released"
+    successor = await rig.other.try_lock("owner")
+    await lock.release()
+    assert await rig.session.try_lock("owner") is None
+    assert not successor.lost.done()
+
+
+async def test_a_lock_ends_with_its_connection(rig):
+    lock = await rig.session.try_lock("owner")
+    await rig.session.close()
+    assert lock.lost.done()
+    async with asyncio.timeout(PATIENCE):
+        while await rig.other.try_lock("owner") is None:
+            await asyncio.sleep(0.01)
+
+
+async def test_a_session_knows_when_it_last_heard_from_the_broker(rig):
+    before = time.monotonic()
+    await rig.queue("q")
+    assert before <= rig.session.heard_at <= time.monotonic()

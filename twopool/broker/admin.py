@@ -2,6 +2,7 @@
 
 from twopool.broker.port import Binding
 from twopool.broker.session import RabbitSession
+from twopool.errors import Rejected
 
 
 async def unbind(session: RabbitSession, binding: Binding) -> None:
@@ -24,5 +25,5 @@ async def delete_exchange(session: RabbitSession, name: str) -> None:
 
 async def hold_lock(session: RabbitSession, name: str) -> None:
     """Own an exclusive queue until this connection ends. `Rejected` 405 if another one does."""
-    async with session.channel() as channel:
-        await channel.queue_declare(name, exclusive=True, arguments={"x-queue-type": "classic"})
+    if await session.try_lock(name) is None:
+        raise Rejected(f"another connection holds {name}", 405)

@@ -126,6 +126,10 @@ class Connection:
         await asyncio.wait([closing], timeout=CLOSE_TIMEOUT)
 
 
+async def never_called(_: object) -> None:
+    """aiormq wants a consumer's callback, but the transport takes every delivery first."""
+
+
 def _is_being_cancelled() -> bool:
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0

@@ -56,6 +56,9 @@ class Subscription(Protocol):
     async def set_prefetch(self, count: int) -> None:
         """Start consuming, or change the prefetch; 0 pauses. Held deliveries stay held."""
 
+    async def backlog(self) -> int:
+        """How many messages are ready in its queue. Raises `Unavailable` rather than guess 0."""
+
     def ack(self, tag: int) -> None:
         """Does nothing once the subscription has ended."""
 
@@ -66,6 +69,17 @@ class Subscription(Protocol):
         """Whether it has ended, and the broker may not deliver this one again soon."""
 
     async def close(self) -> None: ...
+
+
+class Lock(Protocol):
+    """A name that one connection holds at a time."""
+
+    @property
+    def lost(self) -> asyncio.Future[str]:
+        """Set to the cause once it is released, or its connection or its queue is gone."""
+
+    async def release(self) -> None:
+        """Another connection can take it once this returns. It raises nothing."""
 
 
 class Sender(Protocol):
@@ -86,11 +100,24 @@ class Session(Admin, Protocol):
     @property
     def reconnects(self) -> int: ...
 
+    @property
+    def heard_at(self) -> float:
+        """When bytes last came from the broker, by `time.monotonic`.
+
+        Heartbeats come every few seconds. After a longer silence, a lock may have lapsed.
+        """
+
     async def connect(self) -> None:
         """Try each address once, and raise `Unavailable` if none answers."""
 
     async def subscribe(self, queue: str, receiver: Receiver) -> Subscription:
         """Deliveries begin with the first `set_prefetch`."""
+
+    async def try_lock(self, name: str) -> Lock | None:
+        """None if another connection holds it. Asking again gives the same lock, until it is lost.
+
+        It takes the configure and read permissions on the name, or raises `Rejected` 403.
+        """
 
     async def close(self) -> None: ...
 

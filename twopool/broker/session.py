@@ -1,6 +1,7 @@
 """A connection that is replaced when it is lost, and the requests made over it."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Sequence
@@ -12,6 +13,7 @@ from yarl import URL
 
 from twopool.broker.backoff import keep_trying, log
 from twopool.broker.connection import Connection
+from twopool.broker.lock import RabbitLock
 from twopool.broker.port import Binding, Exchange, Queue, Receiver
 from twopool.broker.subscription import RabbitSubscription
 from twopool.config import describe
@@ -33,6 +35,12 @@ class RabbitSession:
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._spare: list[AbstractChannel] = []
+        self._locks: dict[str, RabbitLock] = {}
+        self._locking = asyncio.Lock()
+
+    @property
+    def heard_at(self) -> float:
+        return self._connection.transport.heard_at if self._connection else -math.inf
 
     async def __aenter__(self) -> Self:
         await self.connect()
@@ -124,7 +132,18 @@ class RabbitSession:
 
     async def subscribe(self, queue: str, receiver: Receiver) -> RabbitSubscription:
         connection = await self.connection()
-        return RabbitSubscription(connection, await connection.channel(), queue, receiver)
+        channel = await connection.channel()
+        return RabbitSubscription(connection, channel, queue, receiver, self.count)
+
+    async def try_lock(self, name: str) -> RabbitLock | None:
+        async with self._locking:
+            if known := self._locks.get(name):
+                if not known.lost.done():
+                    return known
+                await self._locks.pop(name).release()
+            if lock := await RabbitLock.take(await self.connection(), name):
+                self._locks[name] = lock
+            return lock
 
     async def close(self) -> None:
         if self._connection is not None:

@@ -3,14 +3,15 @@
 import asyncio
 import itertools
 import math
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from aiormq.abc import AbstractChannel
 
 from twopool.broker.ack_writer import AckWriter
-from twopool.broker.connection import Connection
+from twopool.broker.connection import Connection, never_called
 from twopool.broker.port import Receiver
-from twopool.errors import BrokerError
+from twopool.errors import BrokerError, Unavailable
 from twopool.wire.acks import Acks
 from twopool.wire.frames import Closed, Delivery, Signal
 
@@ -25,7 +26,12 @@ class RabbitSubscription:
     """A tag is only ever settled through this object, so it cannot reach a later channel."""
 
     def __init__(
-        self, connection: Connection, channel: AbstractChannel, queue: str, receiver: Receiver
+        self,
+        connection: Connection,
+        channel: AbstractChannel,
+        queue: str,
+        receiver: Receiver,
+        count: Callable[[str], Awaitable[tuple[int, int]]],
     ):
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()
@@ -33,6 +39,7 @@ class RabbitSubscription:
         self._channel = channel
         self._queue = queue
         self._receiver = receiver
+        self._count = count
         self._acks = Acks(channel.number)
         self._writer = AckWriter(self._acks, self._write)
         self.ack = self._writer.add
@@ -61,8 +68,18 @@ class RabbitSubscription:
                 if count:
                     self._consumer, self._prefetch = next(self._consumers), count
                     await self._channel.basic_consume(
-                        self._queue, _never_called, consumer_tag=self._consumer
+                        self._queue, never_called, consumer_tag=self._consumer
                     )
+
+    async def backlog(self) -> int:
+        """A queue with no leader answers with no messages and no consumers, not even ours."""
+        for _ in range(50):
+            was_consuming = self._consumer is not None
+            ready, consumers = await self._count(self._queue)
+            if ready or consumers or not was_consuming:
+                return ready
+            await asyncio.sleep(0.1)
+        raise Unavailable(f"queue {self._queue} has no leader to count its messages")
 
     def nack(self, tag: int, *, requeue: bool) -> None:
         self._write(self._acks.nack(tag, requeue=requeue))
@@ -115,7 +132,3 @@ class RabbitSubscription:
     def _end(self, cause: str) -> None:
         if not self.ended.done():
             self.ended.set_result(cause)
-
-
-async def _never_called(_: object) -> None:
-    """aiormq wants a callback, but the transport takes every delivery first."""

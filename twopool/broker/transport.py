@@ -5,6 +5,7 @@ header values. So deliveries, returns and confirms never reach it. All other fra
 """
 
 import asyncio
+import math
 import time
 from typing import Any, Protocol
 
@@ -30,6 +31,7 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
     def __init__(self) -> None:
         self.listeners: dict[int, Listener] = {}
         self.closed: Closed | None = None
+        self.heard_at = -math.inf
         self._splitter = frames.Splitter()
         self._socket: asyncio.WriteTransport | None = None
         self._client = asyncio.Protocol()
@@ -56,6 +58,7 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
             self._socket.abort()
 
     def data_received(self, data: bytes) -> None:
+        now = self.heard_at = time.monotonic()
         try:
             lifted = self._splitter.feed(data)
         except Malformed as error:
@@ -67,7 +70,6 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
         for channel, signal in lifted.signals:
             self._signal(channel, signal)
         # aiormq takes silence for a dead peer, and hears nothing while all traffic is messages.
-        now = time.monotonic()
         if lifted.others or (self.listeners and now - self._client_fed > 1):
             self._client_fed = now
             self._client.data_received(b"".join(lifted.others) or frames.HEARTBEAT)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from twopool.broker.port import Binding, Exchange, Queue, Receiver
 from twopool.clock import Clock
 from twopool.errors import ConfigError, Rejected, Unroutable
+from twopool.testing.memory.lock import MemoryLock
 from twopool.testing.memory.queues import MemoryQueue, MemorySubscription
 from twopool.testing.memory.routing import Routing
 from twopool.testing.memory.stored import StoredMessage
@@ -16,11 +17,12 @@ class MemoryBroker:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, clock: Clock) -> None:
         self.queues: dict[str, MemoryQueue] = {}
+        self.locks: dict[str, MemoryLock] = {}
         self.routing = Routing()
         self.may_consume = asyncio.Event()
         self.may_consume.set()
         self._loop = loop
-        self._clock = clock
+        self.clock = clock
 
     def session(self, name: str, *, patient: bool = False) -> "MemorySession":
         if asyncio.get_running_loop() is not self._loop:
@@ -57,7 +59,7 @@ class MemoryBroker:
     def _dead_letter(self, source: Queue, stored: StoredMessage, reason: str) -> None:
         if exchange := source.arguments.get("x-dead-letter-exchange"):
             key = source.arguments.get("x-dead-letter-routing-key", stored.key)
-            now = datetime.fromtimestamp(int(self._clock.wall()), UTC)
+            now = datetime.fromtimestamp(int(self.clock.wall()), UTC)
             dead = stored.dead(source.name, reason, now, str(exchange), str(key))
             for queue in self._queues_for(dead):
                 queue.add(dead)
@@ -69,6 +71,11 @@ class MemorySession:
     def __init__(self, broker: MemoryBroker) -> None:
         self._broker = broker
         self._subscriptions: list[MemorySubscription] = []
+        self._locks: dict[str, MemoryLock] = {}
+
+    @property
+    def heard_at(self) -> float:
+        return self._broker.clock.monotonic()
 
     async def connect(self) -> None:
         """It is always there."""
@@ -87,7 +94,15 @@ class MemorySession:
         self._subscriptions.append(MemorySubscription(self._broker.queues[queue], receiver))
         return self._subscriptions[-1]
 
+    async def try_lock(self, name: str) -> MemoryLock | None:
+        lock = self._broker.locks.get(name)
+        if lock is None or lock.lost.done():
+            lock = self._broker.locks[name] = self._locks[name] = MemoryLock()
+        return lock if self._locks.get(name) is lock else None
+
     async def close(self) -> None:
+        for lock in self._locks.values():
+            lock.lose("the connection was closed")
         for subscription in self._subscriptions:
             await subscription.close()
 

@@ -36,6 +36,10 @@ class MemoryQueue:
         return [entry.stored for entry in (*self._returned, *self._fresh)]
 
     @property
+    def backlog(self) -> int:
+        return len(self._returned) + len(self._fresh)
+
+    @property
     def is_busy(self) -> bool:
         """Whether a message in it is in a consumer's hands, or is going to expire."""
         line = self._returned or self._fresh
@@ -104,6 +108,10 @@ class MemorySubscription:
     async def set_prefetch(self, count: int) -> None:
         self._prefetch, self._counted = count, set()
         self._queue.stir()
+
+    async def backlog(self) -> int:
+        await asyncio.sleep(0)  # for what was just published to be added
+        return self._queue.backlog
 
     def deliver(self, entry: Entry) -> None:
         tag = next(self._tags)
