@@ -1,0 +1,29 @@
+"""The one place where a test replaces the broker and the clock of every publisher in a process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from twopool.broker.port import Broker
+from twopool.clock import Clock
+
+
+class StandIn(NamedTuple):
+    """Blocking callers use its senders too, so these must answer at once, in any thread."""
+
+    broker: Broker
+    clock: Clock
+
+
+current: StandIn | None = None
+
+
+@contextmanager
+def standing_in(broker: Broker, clock: Clock) -> Iterator[None]:
+    """Inside, every `Publisher` and `App` uses these, whenever it was made."""
+    global current
+    before, current = current, StandIn(broker, clock)
+    try:
+        yield
+    finally:
+        current = before
