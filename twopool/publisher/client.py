@@ -13,19 +13,18 @@ from twopool.config import Settings, load_settings
 from twopool.errors import ConfigError, seconds
 from twopool.headers import QueueRole
 from twopool.observe import tracing
-from twopool.publisher import background
+from twopool.publisher import background, stand_in
 from twopool.publisher.bulk import send_all
 from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
 
 _ONE_ITEM = (str, bytes, bytearray, Mapping, BaseModel)  # iterable, but surely a mistake
+_CLOCK = Clock()
 
 
 class Publisher:
     """It connects when first used, and again whenever it must. `timeout` is each message's."""
-
-    clock = Clock()
 
     def __init__(self, namespace: str, url: str | None = None, *, timeout: float = 5) -> None:
         self._aim(namespace, url)
@@ -35,8 +34,16 @@ class Publisher:
 
     def _aim(self, namespace: str, url: str | None) -> None:
         self.settings: Settings = load_settings(url=url)
-        self.broker: Broker = Rabbit(self.settings.urls)
+        self._rabbit = Rabbit(self.settings.urls)
         self._names = Names(namespace)
+
+    @property
+    def broker(self) -> Broker:
+        return stand_in.current.broker if stand_in.current else self._rabbit
+
+    @property
+    def clock(self) -> Clock:
+        return stand_in.current.clock if stand_in.current else _CLOCK
 
     async def publish(self, route: str, data: object, **options: Unpack[Options]) -> str:
         """Send bytes as they are, and anything else as JSON. Returns its id once confirmed.
@@ -94,4 +101,6 @@ class Publisher:
         return draft, sender
 
     def _sender(self) -> Sender:
-        return self._senders.get(lambda: self.broker.sender("publisher", self._timeout))
+        if stand_in.current:
+            return stand_in.current.broker.sender("publisher")
+        return self._senders.get(lambda: self._rabbit.sender("publisher", self._timeout))

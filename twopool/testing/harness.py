@@ -22,7 +22,8 @@ from twopool.headers import QueueRole, Reason
 from twopool.message import Message
 from twopool.observe.meter import Parked
 from twopool.policy import ladder
-from twopool.publisher import Options, Publisher
+from twopool.publisher import Options
+from twopool.publisher.stand_in import standing_in
 from twopool.runtime import worker
 from twopool.runtime.pool import Pool
 from twopool.testing.driver import Driver
@@ -211,14 +212,8 @@ class Harness:
         self._call(declare)
 
     def _replace_the_world(self, stack: ExitStack) -> None:
-        sender = self.broker.sender("publisher")
-        for target, name, stand_in in (
-            (Publisher, "_sender", lambda _: sender),
-            (Publisher, "clock", self._clock),
-            (self.app, "broker", self.broker),
-            (self.app, "settings", Settings.model_construct()),
-        ):
-            stack.enter_context(patch.object(target, name, stand_in))
+        stack.enter_context(standing_in(self.broker, self._clock))
+        stack.enter_context(patch.object(self.app, "settings", Settings.model_construct()))
 
     async def _new_worker(self) -> worker.Worker:
         made = self.app.worker(self._routes, worker.Options())

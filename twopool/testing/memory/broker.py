@@ -21,11 +21,11 @@ class MemoryBroker:
         self.routing = Routing()
         self.may_consume = asyncio.Event()
         self.may_consume.set()
-        self._loop = loop
+        self.loop = loop
         self.clock = clock
 
     def session(self, name: str, *, patient: bool = False) -> "MemorySession":
-        if asyncio.get_running_loop() is not self._loop:
+        if asyncio.get_running_loop() is not self.loop:
             raise ConfigError("the harness runs this app's worker: do not also call app.run()")
         return MemorySession(self)
 
@@ -49,7 +49,7 @@ class MemoryBroker:
         """Whether any queue took it."""
         queues = self._queues_for(stored)
         for queue in queues:
-            self._loop.call_soon_threadsafe(queue.add, stored)
+            self.loop.call_soon_threadsafe(queue.add, stored)
         return bool(queues)
 
     def _queues_for(self, stored: StoredMessage) -> list[MemoryQueue]:
@@ -112,7 +112,8 @@ class MemorySender:
         self._broker = broker
 
     def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> asyncio.Future[None]:
-        confirm = asyncio.get_running_loop().create_future()
+        # It is done before anyone awaits it, so the caller needs no event loop.
+        confirm: asyncio.Future[None] = self._broker.loop.create_future()
         if self._broker.publish(StoredMessage(exchange, key, properties, body)):
             confirm.set_result(None)
         else:
