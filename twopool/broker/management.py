@@ -51,6 +51,10 @@ class Management:
     def queues(self) -> list[Record]:
         return self._list("queues")
 
+    def queue_totals(self) -> list[Record]:
+        """Each queue's policy and counts, asked of the broker itself and not of its statistics."""
+        return self._list("queues", "?disable_stats=true&enable_queue_totals=true")
+
     def bindings(self) -> list[Record]:
         return self._list("bindings")
 
@@ -65,17 +69,17 @@ class Management:
         record: Record | None = self._get("queues", self.vhost, name)
         return record
 
-    def _list(self, kind: str) -> list[Record]:
-        records = self._get(kind, self.vhost)
+    def _list(self, kind: str, query: str = "") -> list[Record]:
+        records = self._get(kind, self.vhost, query=query)
         if not isinstance(records, list):
             raise NoManagement(f"the management API lists no {kind} for vhost {self.vhost}")
         return records
 
-    def _get(self, *path: str) -> Any:
+    def _get(self, *path: str, query: str = "") -> Any:
         problem = "the management API's address is not known; set TWOPOOL_MANAGEMENT_URL"
         for url in self.addresses:
             try:
-                return _fetch(url, "/".join(quote(part, safe="") for part in path))
+                return _fetch(url, "/".join(quote(part, safe="") for part in path) + query)
             except (OSError, HTTPException, ValueError) as error:
                 problem = f"the management API at {url.host}:{url.port} is of no use: {error}"
         raise NoManagement(problem)
