@@ -22,12 +22,16 @@ async def dial(url: URL) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     return await asyncio.open_connection(sock=sock, ssl=context, server_hostname=host)
 
 
+def open_socket(url: URL) -> _Dialled:
+    """It blocks. The caller starts TLS, if there is a context."""
+    context = None if url.scheme == "amqp" else _verifying_context(url)
+    return socket.create_connection((url.host, url.port or 0), CONNECT_TIMEOUT), context
+
+
 def _connect(url: URL, result: Future[_Dialled]) -> None:
     if result.set_running_or_notify_cancel():
         try:
-            context = None if url.scheme == "amqp" else _verifying_context(url)
-            sock = socket.create_connection((url.host, url.port or 0), CONNECT_TIMEOUT)
-            result.set_result((sock, context))
+            result.set_result(open_socket(url))
         except Exception as error:
             result.set_exception(error)
 

@@ -43,9 +43,13 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
         reader, writer = await dial(url)
         client = writer.transport.get_protocol()
         assert isinstance(client, asyncio.Protocol)
-        self._socket, self._client = writer.transport, client
+        self.attach(writer.transport, client)
         writer.transport.set_protocol(self)
         return reader, writer
+
+    def attach(self, socket: asyncio.WriteTransport, client: asyncio.Protocol) -> None:
+        """The client gets the frames that are not about messages."""
+        self._socket, self._client = socket, client
 
     def write(self, data: bytes) -> None:
         """Whole frames only: aio-pika writes to the same socket."""
