@@ -46,8 +46,8 @@ ExchangeName = Annotated[
 KeySource = Annotated[
     str,
     matching(
-        r"body|message_id|routing_key|header:\S.*|json:[^.\s][^.]*(\.[^.]+)*",
-        "choose from body, message_id, routing_key, header:NAME, json:PATH",
+        r"body|message_id|exchange|routing_key|header:\S.*|json:[^.\s][^.]*(\.[^.]+)*",
+        "choose from body, message_id, exchange, routing_key, header:NAME, json:PATH",
     ),
 ]
 _OneOrMany = BeforeValidator(
@@ -171,7 +171,7 @@ class Dedup(Section):
     """Which messages are copies of each other."""
 
     key: Annotated[tuple[KeySource, ...], _OneOrMany] = ()
-    """body, message_id, routing_key, header:NAME or json:PATH, or a list. Unset, the kind's."""
+    """body, message_id, exchange, routing_key, header:NAME or json:PATH, or a list of them."""
     window: OptionalDuration = None
     """At most one run for a key in this time."""
 

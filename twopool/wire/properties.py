@@ -45,6 +45,10 @@ def has_expiration(raw: bytes) -> bool:
     return raw[0] & 1 == 1
 
 
+def has_type(raw: bytes) -> bool:
+    return raw[1] & 0x20 != 0
+
+
 @dataclass(slots=True)
 class Properties:
     fields: dict[str, bytes] = field(default_factory=dict)
