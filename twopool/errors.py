@@ -76,6 +76,39 @@ class Park(Exception):
     """Give up on the message: it goes to the parked queue with this reason."""
 
 
+def unwrap_group(error: BaseException) -> BaseException:
+    """What an exception group, as from a `TaskGroup`, means for its message.
+
+    `Park` beats `InvalidBody`, which beats real errors, which beat `Retry`. Any other error is
+    returned as it is.
+    """
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    errors = leaves(error)
+    for verdict in (Park, InvalidBody):
+        for each in errors:
+            if isinstance(each, verdict):
+                return each
+    if real := [each for each in errors if not isinstance(each, Retry)]:
+        return real[0] if len(real) == 1 else error
+    retries = [each for each in errors if isinstance(each, Retry)]
+    longest = max(retries, key=lambda retry: -1 if retry.after is None else retry.after)
+    if longest.count or not any(retry.count for retry in retries):
+        return longest
+    return Retry(longest.after)
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The errors in a group and in the groups inside it, in order."""
+    found, pending = [], [error]
+    while pending:
+        if isinstance(each := pending.pop(), BaseExceptionGroup):
+            pending += reversed(each.exceptions)
+        else:
+            found.append(each)
+    return found
+
+
 LONGEST_WAIT = 1000 * 365 * 86400
 
 

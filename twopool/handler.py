@@ -1,62 +1,95 @@
-"""A user's function, and what its signature says of the messages that it takes."""
+"""A user's function: whether it can be a handler, and whether a call of it did its work."""
 
+import asyncio
+import concurrent.futures
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import AsyncGenerator, Callable, Generator
 from dataclasses import dataclass
-from typing import Any, get_args, get_origin
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
 
-from pydantic import PydanticUserError
-
+from twopool import signature
+from twopool.bodies.decode import Decoder, decode_json, decoder_for
 from twopool.errors import ConfigError
-from twopool.message import Decoder, Message, decode_json, decoder_for
 from twopool.policy.keys import KeyFunction
 
-_UNTYPED = (inspect.Parameter.empty, Any, object)
+# Results that only promise work. Other iterators and context managers, such as a cursor or a
+# response, are what finished work often returns.
+_UNFINISHED: tuple[tuple[Any, str], ...] = (
+    ((Generator, AsyncGenerator), "a generator, which nothing runs; remove the `yield`"),
+    (contextlib._GeneratorContextManagerBase, "a context manager, which nothing enters"),
+    ((map, filter, itertools.starmap, itertools.chain), "an iterator, which nothing runs"),
+    (
+        (FunctionType, MethodType, partial),
+        "a function, which nothing calls; does a decorator lack its parentheses?",
+    ),
+)
 
 
 @dataclass(frozen=True)
 class Handler:
+    """A function that a route runs, as it was registered."""
+
     function: Callable[[Any], object]
     batch: bool = False
     key: KeyFunction | None = None
 
     @property
     def name(self) -> str:
-        named = self.function if hasattr(self.function, "__qualname__") else type(self.function)
-        return f"{named.__module__}.{named.__qualname__}"
+        return signature.name_of(self.function)
 
     @property
     def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        return signature.is_async(self.function)
 
     def decoder(self) -> Decoder:
-        """For the declared type of the body. It is `decode_json` where none is declared."""
-        annotation = self._annotation()
-        if self.batch and (get_origin(annotation) or annotation) in (list, Sequence):
-            (annotation,) = get_args(annotation) or (Message,)
-        elif self.batch and annotation not in _UNTYPED:
-            raise self._wrong_parameter()
-        if annotation in _UNTYPED or annotation in (Message, Message[Any]):
-            return decode_json
-        if get_origin(annotation) is not Message:
-            raise self._wrong_parameter()
-        try:
-            return decoder_for(get_args(annotation)[0])
-        except PydanticUserError:
-            raise ConfigError(f"{self.name}: pydantic cannot validate {annotation}") from None
+        """For the declared type of the body. It is `decode_json` where none is declared.
 
-    def _annotation(self) -> Any:
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
-            raise ConfigError(f"{self.name} has a `yield`, so calling it would run nothing")
+        Raises `ConfigError` if the function, or its key function, could not handle a message.
+        """
+        signature.refuse_class(self.function)
+        signature.check_callable(self.function, "a list[Message]" if self.batch else "a Message")
+        if self.key is not None:
+            self._check_key(self.key)
+        body_type = signature.body_type(self.function, batch=self.batch)
         try:
-            signature = inspect.signature(self.function, eval_str=True)
-            (first,) = signature.bind(None).arguments
-        except NameError as error:
-            raise ConfigError(f"{self.name}: cannot resolve its annotations: {error}") from None
-        except TypeError:
-            raise self._wrong_parameter() from None
-        return signature.parameters[first].annotation
+            return decode_json if body_type is Any else decoder_for(body_type)
+        except ConfigError as error:
+            raise ConfigError(f"{self.name}: pydantic cannot validate its body: {error}") from None
 
-    def _wrong_parameter(self) -> ConfigError:
-        wanted = "list[Message]" if self.batch else "Message; a list needs @batch"
-        return ConfigError(f"{self.name} must take one argument, a {wanted}")
+    def _check_key(self, key: KeyFunction) -> None:
+        if not callable(key):
+            advice = "a source such as json:id belongs in the route's dedup.key"
+            raise ConfigError(f"{self.name}: key= takes a function; {advice}")
+        if signature.is_async(key):
+            raise ConfigError(f"{self.name}: its key function must be a plain `def`, not async")
+        signature.check_callable(key, "a Message")
+
+
+def check_hook(hook: Callable[[Any], object]) -> None:
+    """Raises `ConfigError` for an `on_park` hook that could never do its work."""
+    signature.refuse_class(hook)
+    signature.check_callable(hook, "a Parked")
+
+
+async def finish(returned: object) -> None:
+    """Await what a handler or hook returned un-awaited. Raise if it returned work not done."""
+    if inspect.isawaitable(returned) and not _is_pending(returned):
+        returned = await returned  # only once: some clients and ORM rows give themselves back
+    while _is_pending(returned):
+        pending: Any = returned
+        is_threaded = isinstance(pending, concurrent.futures.Future)
+        returned = await (asyncio.wrap_future(pending) if is_threaded else pending)
+    for kinds, problem in _UNFINISHED:
+        if isinstance(returned, kinds):
+            raise TypeError(f"the call returned {problem}")
+
+
+def _is_pending(value: object) -> bool:
+    return inspect.iscoroutine(value) or isinstance(value, _FUTURES)
+
+
+_FUTURES = (asyncio.Future, concurrent.futures.Future)

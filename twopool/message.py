@@ -1,49 +1,18 @@
 """A message, as a handler sees it."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Generic
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import from_json
 from typing_extensions import TypeVar
 
+from twopool.bodies.decode import Decoder, decode_json
 from twopool.envelope import Envelope
-from twopool.errors import InvalidBody
+from twopool.errors import unwrap_group
 from twopool.headers import QueueRole
 from twopool.wire import tables
 from twopool.wire.frames import Delivery
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
-
-Decoder = Callable[[bytes], Any]
-
-_FAULTS_SHOWN = 10
-
-
-def decode_json(body: bytes) -> Any:
-    try:
-        return from_json(body)
-    except ValueError as error:
-        raise InvalidBody(f"the body is not JSON: {error}") from None
-
-
-def decoder_for(body_type: Any) -> Decoder:
-    if body_type is bytes:
-        return bytes
-    validate = TypeAdapter(body_type).validator.validate_json
-
-    def decode(body: bytes) -> Any:
-        try:
-            return validate(body)
-        except ValidationError as error:
-            # Fields and rules only: pydantic's own texts may quote the values.
-            faults = error.errors(include_url=False, include_input=False)[:_FAULTS_SHOWN]
-            named = [f"{'.'.join(map(str, f['loc'])) or 'body'}: {f['type']}" for f in faults]
-        raise InvalidBody(f"the body is not a valid {title}: {'; '.join(named)}")
-
-    title = getattr(body_type, "__name__", str(body_type))
-    return decode
 
 
 class Message(Generic[T_co]):
@@ -78,7 +47,7 @@ class Message(Generic[T_co]):
     def data(self) -> T_co:
         """The body as the declared type, or as parsed JSON."""
         if self._data is ...:
-            self._data = self._decode(self.body)
+            self._data = self._decode(self.body, self._delivery.properties)
         data: T_co = self._data
         return data
 
@@ -101,7 +70,9 @@ class Message(Generic[T_co]):
 
     @property
     def exchange(self) -> str:
-        return self.envelope.headers.exchange or ""
+        if self._opened is None:
+            return self._delivery.exchange
+        return self._opened.headers.exchange or ""
 
     @property
     def routing_key(self) -> str:
@@ -137,7 +108,9 @@ class Message(Generic[T_co]):
         """Treat this message alone as if the handler had raised `error` for it."""
         if isinstance(error, type):
             error = error()
-        self.failure = error if isinstance(error, BaseException) else RuntimeError(error)
+        if not isinstance(error, BaseException):
+            error = RuntimeError(error)
+        self.failure = unwrap_group(error)
 
     def __repr__(self) -> str:
         return f"<Message {self.message_id!r} attempt {self.attempt}, {len(self.body)} bytes>"
@@ -150,3 +123,18 @@ def decodes(message: Message[Any]) -> bool:
     except BaseException as error:  # a model's validators are the user's code
         message.fail(error)
     return message.failure is None
+
+
+def is_typed(message: Message[Any]) -> bool:
+    """Whether its handler declared a type for the body."""
+    return message._decode is not decode_json
+
+
+def raw_properties(message: Message[Any]) -> bytes:
+    """As they were delivered. Unlike `message.properties`, they cost no parsing."""
+    return message._delivery.properties
+
+
+def has_unreadable_key(message: Message[Any]) -> bool:
+    """Whether its producer set a `twopool-key` that is too long, or is not text."""
+    return message._opened is not None and "key" in message._opened.invalid_headers

@@ -22,7 +22,7 @@ def message(body=b"", routing_key="prices", key=None, headers=None, **properties
 
 @pytest.mark.parametrize(
     ("kind", "body_counts", "routing_key_counts"),
-    [(Kind.PAYLOAD, True, False), (Kind.REFERENCE, True, True), (Kind.SIGNAL, False, True)],
+    [(Kind.PAYLOAD, True, True), (Kind.REFERENCE, True, True), (Kind.SIGNAL, False, True)],
 )
 def test_each_kind_has_its_default_key(kind, body_counts, routing_key_counts):
     read = key_reader(kind)

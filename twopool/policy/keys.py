@@ -1,18 +1,27 @@
-"""Which messages are copies of each other."""
+"""Which messages are duplicates of each other. A doubt gives no key, and so ends in a run."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from hashlib import sha256
 from operator import attrgetter
+from types import CoroutineType
 from typing import Any
 
-from pydantic_core import from_json, to_json
-
+from twopool.bodies.content import PLAIN, as_utf8, declared
+from twopool.bodies.decode import decode_json
+from twopool.bodies.numbers import may_lose_digits, parse_exactly, rounded_floats
 from twopool.config import Kind
-from twopool.message import Message
+from twopool.errors import InvalidBody
+from twopool.message import Message, decodes, has_unreadable_key, is_typed, raw_properties
+from twopool.policy.key_values import NoKey, is_empty, key_bytes
+from twopool.wire.properties import has_type
 from twopool.wire.tables import long_string, raw_text
 
 KeyFunction = Callable[[Message[Any]], object]
 KeyReader = Callable[[Message[Any]], bytes | None]
+Address = tuple[str, str]  # an exchange and a routing key
+
+_Part = Callable[[Message[Any]], bytes]
 
 DEFAULT_SOURCES = {
     Kind.PAYLOAD: ("body",),
@@ -23,55 +32,154 @@ DEFAULT_SOURCES = {
 
 
 def key_reader(
-    kind: Kind, sources: Sequence[str] = (), function: KeyFunction | None = None
+    kind: Kind,
+    sources: Sequence[str] = (),
+    function: KeyFunction | None = None,
+    *,
+    home: Address = ("", ""),
 ) -> KeyReader:
     """A function beats the route's `sources`, then the producer's key, then the kind's default.
 
-    The reader gives a digest, or None for a key that cannot be read: such a message never folds.
+    The reader gives a digest, or None for a message that must not fold. If the user's code has
+    failed the message meanwhile, `message.failure` is set. `home` is the route's own address.
     """
-    parts = [source_reader(source) for source in sources or DEFAULT_SOURCES[kind]]
-    if function:
-        parts = [_not_blank(function)]
-    producer_decides = not function and not sources
+    chosen = sources or DEFAULT_SOURCES[kind]
+    parts = [_function_part(function)] if function else list(map(_source_part, chosen))
+    is_explicit = bool(function or sources)
 
     def read(message: Message[Any]) -> bytes | None:
-        if producer_decides and message.key:
-            return sha256(b"key" + raw_text(message.key)).digest()[:16]
-        framed = b""
         try:
-            for part in parts:
-                value = part(message)
-                if isinstance(value, str):
-                    value = b'"' + raw_text(value)  # marked, so that "1" and 1 differ
-                framed += long_string(value if isinstance(value, bytes) else to_json(value))
+            framed = b"" if is_explicit else _origin(message, home)
+            if not is_explicit and (key := _producer_key(message)):
+                framed += b"key" + raw_text(key)
+            else:
+                for part in parts:
+                    framed += long_string(part(message))
         except Exception:
             return None
+        except BaseException as error:  # a key function is the user's code
+            message.fail(error)
+            return None
+        # The newest duplicate is the one that runs, so a broken one must not replace a good one.
+        if function or not key_includes_body(kind, sources, message):
+            if is_typed(message):
+                if not decodes(message):
+                    return None
+            elif not _is_json(message):
+                framed = b"\xffnot JSON" + framed
         return sha256(framed).digest()[:16]
 
     return read
 
 
+def key_includes_body(kind: Kind, sources: Sequence[str], message: Message[Any]) -> bool:
+    """If so, its duplicates are all as valid as it is, and it may fold with no validation."""
+    if sources:
+        return "body" in sources
+    return "body" in DEFAULT_SOURCES[kind] and not message.key
+
+
 def source_reader(source: str) -> KeyFunction:
+    """It runs none of the user's code. It raises if the value is missing, empty or unreadable."""
     match source.partition(":"):
         case ("header", _, name):
-            return _not_blank(lambda message: message.headers[name])
+            return _not_empty(lambda message: message.headers[name])
         case ("json", _, path):
-            return _not_blank(lambda message: from_json(message.body), path.split("."))
+            steps = path.split(".")
+            return _not_empty(lambda message: _json_value(message, steps))
         case ("message_id", _, _):
-            return _not_blank(attrgetter(source))
+            return _not_empty(attrgetter(source))
         case _:
             return attrgetter(source)
 
 
-def _not_blank(part: Callable[[Message[Any]], Any], path: Sequence[str] = ()) -> KeyFunction:
-    """An id that was left empty names nothing, and must not make copies of unrelated messages."""
-
+def _not_empty(part: KeyFunction) -> KeyFunction:
     def read(message: Message[Any]) -> object:
-        value = part(message)
-        for step in path:
-            value = value[int(step) if isinstance(value, list) else step]
-        if not value and value in (None, "", b""):
-            raise LookupError
+        if is_empty(value := part(message)):
+            raise NoKey
         return value
 
     return read
+
+
+def _json_value(message: Message[Any], path: Sequence[str]) -> object:
+    properties = raw_properties(message)
+    document = decode_json(message.body, properties) if is_typed(message) else message.data
+    value = _follow(document, path)
+    if not isinstance(value, str | int) and may_lose_digits(
+        text := as_utf8(message.body, properties)
+    ):
+        return _follow(parse_exactly(text), path)
+    return value
+
+
+def _follow(value: Any, path: Sequence[str]) -> object:
+    for step in path:
+        value = value[int(step) if isinstance(value, list) else step]
+    return value
+
+
+def _source_part(source: str) -> _Part:
+    if source == "body":
+        return _body
+    read = source_reader(source)
+    if source in ("exchange", "routing_key"):  # an empty one is an address like any other
+        return lambda message: b'"' + raw_text(str(read(message)))
+    return lambda message: key_bytes(read(message))
+
+
+def _body(message: Message[Any]) -> bytes:
+    """The same bytes are another text in another charset."""
+    content = declared(raw_properties(message))
+    if content == PLAIN and not message.body.startswith(b"\xff"):
+        return message.body
+    return b"\xff" + long_string(repr(tuple(content)).encode()) + message.body
+
+
+def _function_part(function: KeyFunction) -> _Part:
+    def read(message: Message[Any]) -> bytes:
+        value = function(message)
+        if type(value) in (str, int):
+            return key_bytes(value)
+        if isinstance(value, CoroutineType):
+            value.close()
+            raise NoKey
+        rounded = cache(lambda: _rounded_floats(message))
+        return key_bytes(value, lambda number: number in rounded())
+
+    return read
+
+
+def _rounded_floats(message: Message[Any]) -> set[float]:
+    try:
+        return rounded_floats(as_utf8(message.body, raw_properties(message)))
+    except ValueError:  # the function's floats did not come from JSON
+        return set()
+
+
+def _origin(message: Message[Any], home: Address) -> bytes:
+    """Where it was sent, what it is and whose: nothing, for a plain message to the route."""
+    exchange, key = message.exchange, message.routing_key
+    if (exchange, key.removesuffix(".secondary")) == home:
+        exchange, key = home
+    kind = message.properties.get("type") if has_type(raw_properties(message)) else None
+    if (exchange, key) == home and not kind and not message.group:
+        return b""
+    names = (exchange, key, kind or "", message.group or "")
+    return b"\xfe" + b"".join([long_string(raw_text(name)) for name in names])
+
+
+def _producer_key(message: Message[Any]) -> str | None:
+    if has_unreadable_key(message):
+        raise NoKey
+    if (key := message.key) and key.isspace():
+        raise NoKey
+    return key
+
+
+def _is_json(message: Message[Any]) -> bool:
+    try:
+        _ = message.data
+    except InvalidBody:
+        return False
+    return True

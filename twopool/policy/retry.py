@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from twopool.config import Schedule
-from twopool.errors import InvalidBody, Park, Retry
+from twopool.errors import InvalidBody, Park, Retry, leaves
 from twopool.headers import Headers, Reason
 from twopool.policy import ladder, moves
 from twopool.policy.moves import Move, Outcome
@@ -54,6 +54,10 @@ def after_failure(
 def describe(error: BaseException) -> str:
     if isinstance(error, Retry) and error.__cause__ is not None:
         error = error.__cause__
+    return "; ".join(dict.fromkeys(map(_describe_one, leaves(error))))
+
+
+def _describe_one(error: BaseException) -> str:
     kind = type(error)
     is_known = kind.__module__ in ("builtins", "__main__", Retry.__module__)
     name = kind.__qualname__ if is_known else f"{kind.__module__}.{kind.__qualname__}"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
-from twopool.handler import Handler
+from twopool.handler import Handler, finish
 from twopool.observe.meter import Parked
 from twopool.observe.tally import Tally, kind_of
 from twopool.runtime.threads import Threads
@@ -68,7 +68,7 @@ class ParkHooks:
         assert task is not None
         try:
             async with asyncio.timeout(TIMEOUT):
-                await call(parked)
+                await finish(await call(parked))
         except BaseException as error:  # not even SystemExit may stop the worker
             if task.cancelling():
                 raise

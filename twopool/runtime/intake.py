@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from twopool.bodies.decode import Decoder
 from twopool.broker.port import Subscription
 from twopool.config import Kind
 from twopool.envelope import Envelope, is_plain
 from twopool.headers import QueueRole
-from twopool.message import Decoder, Message, decode_json, decodes
+from twopool.message import Message
 from twopool.policy import dedup, ladder
 from twopool.policy.admission import admit, with_absolute_times
 from twopool.policy.dedup import Claim, Stamp
@@ -50,7 +51,8 @@ class Intake:
         self._read_key = None
         if dedup.folds(route):
             sources = route.dedup.key if route.dedup else ()
-            self._read_key = key_reader(route.kind, sources, site.handler.key)
+            home = (site.shared.names.exchange, site.name)
+            self._read_key = key_reader(route.kind, sources, site.handler.key, home=home)
         self._scope = f"twopool:{site.shared.scope}:{site.name}:{route.kind}:".encode()
 
     def receive(self, role: QueueRole, source: Subscription, deliveries: list[Delivery]) -> None:
@@ -130,11 +132,10 @@ class Intake:
             site, envelope = self._site, job.envelope
             message: Message[Any]
             message = Message(job.delivery, envelope, site.pool, site.shared.state, self._decode)
-            key = self._read_key(message)
-            if key is None or (envelope is not None and "key" in envelope.invalid_headers):
-                self._warn_once("cannot read the key of a message: such messages run unfolded")
-            elif self._decode is decode_json or decodes(message):  # or it could oust a valid copy
+            if (key := self._read_key(message)) is not None:
                 job.claim = self._claim(job, self._scope + key)
+            elif message.failure is None:
+                self._warn_once("cannot read the key of a message: such messages run unfolded")
         self._line.add(job)
 
     def _claim(self, job: Job, key: bytes) -> Claim:

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from twopool.bodies.decode import Decoder, decode_json
 from twopool.clock import Clock
 from twopool.config import Schedule
+from twopool.errors import unwrap_group
+from twopool.handler import finish
 from twopool.headers import QueueRole, Reason
-from twopool.message import Decoder, Message, decode_json, decodes
+from twopool.message import Message, decodes
 from twopool.observe.meter import Meter
 from twopool.policy import moves, retry
 from twopool.policy.retry import Failure
@@ -67,9 +70,11 @@ class Runner:
         error = None
         try:
             if valid:
-                await self.call(list(valid) if self.batch else valid[0])
+                returned = await self.call(list(valid) if self.batch else valid[0])
+                if returned is not None:
+                    await finish(returned)
         except BaseException as raised:  # SystemExit and CancelledError are failures too
-            error = raised
+            error = unwrap_group(raised)
         if slot.run is run:
             slot.run = None
             self.conclude(run, error)

@@ -5,13 +5,14 @@
 
 import asyncio
 import contextvars
-import inspect
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from twopool.handler import finish
 
 _Result = tuple[object, BaseException | None]
 _Call = tuple[asyncio.Future[_Result], contextvars.Context, Any]
@@ -43,8 +44,8 @@ class Threads:
             self.waiting.remove(task)
         if error is not None:
             raise error
-        if value is not None and inspect.isawaitable(value):
-            await value  # a plain decorator hid an async function
+        if value is not None:
+            await finish(value)
 
     def close(self) -> None:
         for _ in range(self._threads):

@@ -1,0 +1,106 @@
+"""Undoing the compression and the charset that a message's properties declare."""
+
+import codecs
+import gzip
+import io
+import zlib
+from email.message import Message as MimeHeaders
+from functools import lru_cache
+from typing import NamedTuple
+
+from twopool.errors import InvalidBody
+
+LARGEST_INFLATED = 64 << 20
+
+NO_PROPERTIES = b"\0\0"
+
+# These two come first in a delivery's raw properties, so the rest need not be parsed.
+_HAS_TYPE, _HAS_ENCODING = 0x80, 0x40
+_SEMICOLON = ord(";")
+
+_COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate"}
+_READ_AS_UTF8 = ("utf-8", "utf-8-sig", "ascii")
+# Python's own codecs, which are no charsets. The first two take quadratic time.
+_NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "undefined")
+
+
+class Content(NamedTuple):
+    """How a body differs from plain UTF-8."""
+
+    compression: str | None = None
+    charset: str | None = None
+
+
+PLAIN = Content()
+
+
+def declared(properties: bytes) -> Content:
+    """What a delivery's raw properties say of its body."""
+    flags = properties[0]
+    if not flags & _HAS_ENCODING and _SEMICOLON not in properties:
+        return PLAIN
+    content_type = encoding = b""
+    at = 2
+    if flags & _HAS_TYPE:
+        content_type = properties[3 : 3 + int.from_bytes(properties[2:3])]
+        at = 3 + len(content_type)
+    if flags & _HAS_ENCODING:
+        encoding = properties[at + 1 : at + 1 + int.from_bytes(properties[at : at + 1])]
+    return content_of(content_type, encoding)
+
+
+@lru_cache(maxsize=256)
+def content_of(content_type: bytes, content_encoding: bytes) -> Content:
+    """Spring and Celery name the charset in `content_encoding`, as in "gzip, UTF-8"."""
+    mime = MimeHeaders()
+    mime["content-type"] = content_type.decode("latin-1")
+    names = content_encoding.decode("latin-1").lower().replace(":", ",").split(",")
+    names = [name.strip() for name in names]
+    compression = next(filter(None, map(_COMPRESSIONS.get, names)), None)
+    charset = mime.get_content_charset() or next(filter(_codec, names), "utf-8")
+    return Content(compression, None if _codec(charset) in _READ_AS_UTF8 else charset)
+
+
+def as_utf8(body: bytes, properties: bytes) -> bytes:
+    """The body as plain UTF-8, with no byte-order mark."""
+    if properties[0] & _HAS_ENCODING or _SEMICOLON in properties:  # spares most bodies a call
+        compression, charset = declared(properties)
+        if compression:
+            body = _inflate(body, compression)
+        if charset:
+            body = _transcode(body, charset)
+    return body.removeprefix(codecs.BOM_UTF8)
+
+
+def _codec(charset: str) -> str | None:
+    try:
+        "".encode(charset)  # refuses codecs that are not for text, such as base64
+        name = codecs.lookup(charset).name
+    except (LookupError, ValueError):
+        return None
+    return None if name in _NOT_CHARSETS else name
+
+
+def _inflate(body: bytes, compression: str) -> bytes:
+    try:
+        if compression == "gzip":
+            inflated = gzip.GzipFile(fileobj=io.BytesIO(body)).read(LARGEST_INFLATED + 1)
+        else:
+            stream = zlib.decompressobj()
+            inflated = stream.decompress(body, LARGEST_INFLATED + 1)
+            if len(inflated) <= LARGEST_INFLATED and (not stream.eof or stream.unused_data):
+                raise EOFError
+    except (OSError, EOFError, zlib.error):
+        raise InvalidBody(f"the body is not {compression}, as its content_encoding says") from None
+    if len(inflated) > LARGEST_INFLATED:
+        raise InvalidBody(f"the body inflates past the limit of {LARGEST_INFLATED >> 20} MiB")
+    return inflated
+
+
+def _transcode(body: bytes, charset: str) -> bytes:
+    if _codec(charset) is None:
+        raise InvalidBody(f"the message declares an unknown charset, {charset!r}")
+    try:
+        return body.decode(charset).encode()
+    except ValueError:
+        raise InvalidBody(f"the body is not {charset}, as the message declares") from None
