@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 from twopool.config import Config, load_config, vhost
 from twopool.config.section import suggest
 from twopool.errors import ConfigError, seconds
-from twopool.handler import Handler
+from twopool.handler import Handler, check_hook
 from twopool.headers import QueueRole
 from twopool.observe.address import Address
 from twopool.policy import dedup
@@ -163,6 +163,8 @@ class App(Router, Publisher):
         return lifespan
 
     def _handlers_for(self, config: Config) -> dict[str, Handler]:
+        for hook in self._park_hooks:
+            check_hook(hook)
         handlers: dict[str, Handler] = {}
         for name, handler in self._all_handlers():
             if name not in self.config.routes:

@@ -31,7 +31,9 @@ def fixed(kinds, width):
     )
 
 
-header_names = st.binary(max_size=20).filter(lambda name: name != b"CC")
+header_names = st.binary(max_size=20).filter(
+    lambda name: name != b"CC" and not name.startswith((b"twopool-", b"x-"))
+)
 telling_names = st.sampled_from([*sorted(HEADERS), b"x-death", b"x-delivery-count", b"CC"])
 raw_values = st.recursive(
     st.just(b"V")

@@ -31,7 +31,7 @@ from twopool.errors import ConfigError, TwopoolError
 from twopool.extras import needs_extra
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_SOURCES = "body, message_id, routing_key, header:NAME or json:PATH"
+_SOURCES = "body, message_id, exchange, routing_key, header:NAME or json:PATH"
 
 
 @click.command("analyze")

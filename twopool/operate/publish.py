@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from io import BufferedReader
 from typing import Any
 
+from twopool.bodies.decode import decode_json
 from twopool.broker.port import Sender
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings
 from twopool.errors import ConfigError, InvalidBody, OutcomeUnknown, TwopoolError
 from twopool.headers import QueueRole
-from twopool.message import decode_json
 from twopool.operate.parked import export_line
 from twopool.publisher import Options, background
 from twopool.publisher.bulk import send_all
