@@ -6,12 +6,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
+from yarl import URL
 
 from tests.support import odd_properties, soon
 from tests.support.embedded import QUICK, running, shop
-from twopool import Retry
+from twopool import Message, Publisher, Retry, Unroutable
 from twopool.headers import QueueRole
 from twopool.observe import spans, tracing
+from twopool.wire.frames import Delivery, address
 
 pytestmark = pytest.mark.usefixtures("url")
 
@@ -89,4 +91,96 @@ async def test_without_an_sdk_nothing_is_wrapped_or_added():
         await app.publish("emails", 1)
         await soon(lambda: seen)
     assert seen == [{}]
-    assert tracing.handling(asyncio.sleep, "emails", QueueRole.PRIMARY) is asyncio.sleep
+    assert traced(asyncio.sleep) is asyncio.sleep
+
+
+def traced(call, urls=()):
+    where = {"namespace": "shop", "queue": "shop.emails.primary", "urls": urls}
+    return tracing.handling(call, "emails", QueueRole.PRIMARY, **where)
+
+
+def delivered(exchange, key):
+    return Message(Delivery(7, False, address(exchange, key), b"\0\0", b"1"))
+
+
+async def test_spans_have_the_attributes_of_the_rabbitmq_conventions(finished, url):
+    app = shop(emails={})
+    app.handler("emails")(lambda message: None)
+    async with running(app):
+        made = await app.publish("emails", 1, correlation_id="c1")
+        (run,) = await soon(lambda: finished(SpanKind.CONSUMER))
+        await app.publish_many("emails", [1, 2], delay=64.5)
+
+    one, many = finished(SpanKind.PRODUCER)
+    both = {
+        "messaging.system": "rabbitmq",
+        "messaging.rabbitmq.destination.routing_key": "emails",
+        "messaging.message.id": made,
+        "messaging.message.conversation_id": "c1",
+        "twopool.route": "emails",
+    }
+    assert one.name == "send shop:emails"
+    assert dict(one.attributes) == both | {
+        "messaging.operation.name": "send",
+        "messaging.operation.type": "send",
+        "messaging.destination.name": "shop:emails",
+        "server.address": "127.0.0.1",
+        "server.port": URL(url).port,
+    }
+    assert run.name == "process shop:emails:shop.emails.primary"
+    assert run.attributes.items() >= both.items()
+    assert run.attributes["messaging.destination.name"] == "shop:emails:shop.emails.primary"
+    assert run.attributes["messaging.rabbitmq.message.delivery_tag"] == 1
+    assert many.attributes["messaging.destination.name"] == "shop.delay.09:emails"
+    assert many.attributes["messaging.batch.message_count"] == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"delay": 5}])
+def test_a_failed_send_names_its_error_and_the_node_that_answered(
+    finished, url, free_port, options
+):
+    with pytest.raises(Unroutable):
+        Publisher("shop", f"{URL(url).with_port(free_port)},{url}").publish_sync("x", 1, **options)
+    (span,) = finished(SpanKind.PRODUCER)
+    assert (span.attributes["error.type"], span.status.status_code) == (
+        "Unroutable",
+        StatusCode.ERROR,
+    )
+    assert span.attributes["server.port"] == URL(url).port
+
+
+@pytest.mark.parametrize(
+    ("sources", "name", "destination"),
+    [
+        ([("", "shop.emails.primary")], "shop.emails.primary", "shop.emails.primary"),
+        ([("users", "")], "users:shop.emails.primary", "users:shop.emails.primary"),
+        ([("ev", "u.42")], "ev:{routing_key}:shop.emails.primary", "ev:u.42:shop.emails.primary"),
+        ([("ev", "a"), ("ev", "b")], "ev:shop.emails.primary", "ev:shop.emails.primary"),
+    ],
+)
+async def test_a_destination_leaves_out_what_is_empty_and_a_name_holds_no_id(
+    finished, sources, name, destination
+):
+    async def handle(batch):
+        pass
+
+    await traced(handle, [URL("amqps://mq.example.com")])([delivered(*each) for each in sources])
+    (span,) = finished(SpanKind.CONSUMER)
+    assert span.name == f"process {name}"
+    assert span.attributes["messaging.destination.name"] == destination
+    assert (span.attributes["server.address"], span.attributes["server.port"]) == (
+        "mq.example.com",
+        5671,
+    )
+
+
+@pytest.mark.parametrize(
+    ("why", "error"), [(tracing.TIMED_OUT, "TimeoutError"), (None, "CancelledError")]
+)
+async def test_a_run_that_is_cancelled_at_its_timeout_reports_a_timeout(finished, why, error):
+    run = asyncio.create_task(traced(lambda _: asyncio.Event().wait())(delivered("shop", "emails")))
+    await asyncio.sleep(0)
+    run.cancel(why)
+    await asyncio.wait([run])
+    assert run.cancelled()
+    assert finished(SpanKind.CONSUMER)[0].attributes["error.type"] == error

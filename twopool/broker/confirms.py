@@ -1,12 +1,12 @@
 """One publishing channel: what it has written, and what the broker said of each message."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
-from aiormq.abc import AbstractChannel
+from yarl import URL
 
-from twopool.broker.connection import Connection
+from twopool.broker.transport import MessageTransport
 from twopool.wire import frames
 from twopool.wire.frames import Blocked, Closed, Confirm, Delivery, Returned, Signal
 
@@ -15,12 +15,24 @@ MOST_UNCONFIRMED = 2000
 MOST_UNCONFIRMED_BYTES = 8 << 20
 
 
+class Outcome(Protocol):
+    """The side of a future that a sender fills in."""
+
+    def done(self) -> bool: ...
+
+    def set_result(self, result: None, /) -> None: ...
+
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+
 @dataclass(slots=True)
 class Outgoing:
+    """A message, and how far it has come."""
+
     address: bytes
     properties: bytes
     body: bytes
-    future: asyncio.Future[None]
+    future: Outcome
     deadline: float = 0
     writes: int = 0  # those that the broker may have taken
     nacked: bool = False
@@ -28,25 +40,45 @@ class Outgoing:
 
 
 @dataclass(frozen=True, slots=True)
+class Channel:
+    """An open channel in confirm mode."""
+
+    url: URL
+    transport: MessageTransport
+    number: int
+    frame_max: int
+    close: Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
 class Callbacks:
+    """Who hears of everything but a plain confirm."""
+
     returned: Callable[[Outgoing], None]
-    nacked: Callable[[Outgoing], None]
+    nacked: Callable[["Confirms", Outgoing], None]
     closed: Callable[["Confirms", Closed, list[Outgoing]], None]
     room: Callable[[], None]
 
 
 class Confirms:
-    def __init__(self, connection: Connection, channel: AbstractChannel, on: Callbacks) -> None:
-        self.connection = connection
+    """Numbers the messages on a channel, and matches the broker's answers to them."""
+
+    def __init__(self, channel: Channel, on: Callbacks) -> None:
+        self.channel = channel
         self.blocked: str | None = None
-        self._channel = channel
+        self.has_nacked = False
         self._on = on
         self._unconfirmed: dict[int, Outgoing] = {}
         self._bytes = 0
         self._numbered = 0
-        self._exclusive = False
+        self._exclusive = self._retired = False
         self._returned: dict[bytes, int] = {}  # address: the last number written when it came back
-        connection.transport.listeners[channel.number] = self
+        channel.transport.listeners[channel.number] = self
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a caller still waits for a message that was written here."""
+        return not all(message.future.done() for message in self._unconfirmed.values())
 
     def has_room_for(self, message: Outgoing) -> bool:
         if self.blocked is not None:
@@ -65,14 +97,14 @@ class Confirms:
         self._bytes += len(message.body) + len(message.properties)
         self._exclusive = message.alone
         message.writes += 1
-        number, frame_max = self._channel.number, self.connection.frame_max
+        number, frame_max = self.channel.number, self.channel.frame_max
         return frames.publish(number, message.address, message.properties, message.body, frame_max)
 
-    async def retire(self) -> None:
+    def retire(self) -> None:
         """Close it, once the broker has answered for all that it carried."""
-        while self._unconfirmed and self.connection.is_open:
-            await asyncio.sleep(0.1)
-        await self.connection.close_channel(self._channel)
+        self._retired = True
+        if not self._unconfirmed and self.channel.number in self.channel.transport.listeners:
+            self.channel.close()
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
         """This channel consumes nothing."""
@@ -84,6 +116,8 @@ class Confirms:
                     self._confirm(each, taken)
                 if not self._unconfirmed:
                     self._returned.clear()
+                    if self._retired:
+                        self.retire()
             case Returned(address):
                 # A return has no number, so it fails all that is in flight to that address.
                 self._returned[address] = self._numbered
@@ -110,7 +144,7 @@ class Confirms:
         if message.future.done():
             return
         if not taken:
-            self._on.nacked(message)
+            self._on.nacked(self, message)
         elif self._returned and number <= self._returned.get(message.address, 0):
             self._on.returned(message)
         else:

@@ -1,36 +1,32 @@
 """The switch for OpenTelemetry. It is imported only once the application has set it up."""
 
 import sys
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
+
+from yarl import URL
 
 from twopool.headers import QueueRole
 
 Call = Callable[[Any], Awaitable[object]]
 
-_UNTRACED: AbstractContextManager[Mapping[str, str]] = nullcontext({})
+TIMED_OUT = "twopool: the run timed out"
+"""Cancel a run with this message, and its span reports a `TimeoutError`."""
 
 
-def publishing(route: str) -> AbstractContextManager[Mapping[str, str]]:
-    """A span around a publish. It gives the headers that carry the trace on."""
-    if not _is_on():
-        return _UNTRACED
-    from twopool.observe import spans
-
-    return spans.publishing(route)
-
-
-def handling(call: Call, route: str, pool: QueueRole) -> Call:
+def handling(
+    call: Call, route: str, pool: QueueRole, *, namespace: str, queue: str, urls: Sequence[URL] = ()
+) -> Call:
     """The handler's call inside a span, or the very same call."""
-    if not _is_on():
+    if not is_on():
         return call
     from twopool.observe import spans
 
-    return spans.handling(call, route, pool)
+    return spans.Processing(route, pool, namespace, queue, urls).around(call)
 
 
-def _is_on() -> bool:
+def is_on() -> bool:
+    """Only then may `spans` be imported."""
     trace = sys.modules.get("opentelemetry.trace")
     if trace is None or not hasattr(trace, "get_tracer_provider"):  # a thread is importing it
         return False

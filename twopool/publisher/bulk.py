@@ -5,18 +5,21 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from twopool.broker.blocking_sender import BlockingFuture, BlockingSender
 from twopool.broker.port import Sender
 from twopool.errors import TwopoolError
 from twopool.publisher.draft import Sealed
+
+AnySender = Sender | BlockingSender
 
 MOST_IN_FLIGHT = 1000
 MOST_BYTES_IN_FLIGHT = 8 << 20
 LONGEST_GATHER = 0.1  # nothing is written while a slow iterator has the loop
 
 
-async def send_all(sender: Sender, messages: Iterable[Sealed]) -> int:
+async def send_all(sender: AnySender, messages: Iterable[Sealed]) -> int:
     """Keep a bounded number in flight, so that any amount takes the same memory."""
-    flight: deque[tuple[asyncio.Future[None], int]] = deque()
+    flight: deque[tuple[asyncio.Future[None] | BlockingFuture, int]] = deque()
     published = size = 0
     landed = time.monotonic()
 

@@ -2,25 +2,29 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self, Unpack
 
 from pydantic import BaseModel
 
-from twopool.broker.port import Broker, Sender
+from twopool.broker.blocking_sender import BlockingSender
+from twopool.broker.port import Broker
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings, load_settings
 from twopool.errors import ConfigError, seconds
 from twopool.headers import QueueRole
 from twopool.observe import tracing
-from twopool.publisher import background, stand_in
-from twopool.publisher.bulk import send_all
+from twopool.publisher import stand_in
+from twopool.publisher.blocking import BlockingSenders, finish
+from twopool.publisher.bulk import AnySender, send_all
 from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
 
 _ONE_ITEM = (str, bytes, bytearray, Mapping, BaseModel)  # iterable, but surely a mistake
 _CLOCK = Clock()
+_UNTRACED: AbstractContextManager[None] = nullcontext()
 
 
 class Publisher:
@@ -31,6 +35,8 @@ class Publisher:
         self._timeout = seconds("timeout", timeout)
         self._senders = Senders()
         weakref.finalize(self, self._senders.abandon).atexit = False
+        self._blocking = BlockingSenders()
+        weakref.finalize(self, self._blocking.close)
 
     def _aim(self, namespace: str, url: str | None) -> None:
         self.settings: Settings = load_settings(url=url)
@@ -51,36 +57,22 @@ class Publisher:
         Raises `Unroutable`, `Unavailable` or `Rejected` if it was not published, and
         `OutcomeUnknown` if it may have been.
         """
-        draft, sender = await self._prepare(route, options)
-        with tracing.publishing(route) as trace:
-            draft.carry(trace)
-            message_id, message = draft.message(data)
-            await sender.send(*message)
-        return message_id
+        return await self._publish(self._sender(), route, data, options)
 
     async def publish_many(
         self, route: str, items: Iterable[object], **options: Unpack[Options]
     ) -> int:
         """Returns how many, once all are confirmed. An error says how many were, in `published`."""
-        if options.get("message_id") is not None:
-            raise ConfigError("publish_many gives each message its own message_id")
-        if isinstance(items, _ONE_ITEM):
-            raise ConfigError(f"publish_many takes many items, not one {type(items).__name__}")
-        draft, sender = await self._prepare(route, options)
-        with tracing.publishing(route) as trace:
-            draft.carry(trace)
-            return await send_all(sender, draft.messages(items))
+        return await self._publish_many(self._sender(), route, items, options)
 
     def publish_sync(self, route: str, data: object, **options: Unpack[Options]) -> str:
-        """`publish` for blocking code. Safe in any thread, and after a fork."""
-        return background.run(self.publish(route, data, **options))
+        """`publish` for blocking code. Safe in any thread or greenlet, and after a fork."""
+        return finish(self._publish(self._blocking_sender(), route, data, options))
 
     def publish_many_sync(
         self, route: str, items: Iterable[object], **options: Unpack[Options]
     ) -> int:
-        # A lazy query must run in the caller's thread.
-        listed = items if isinstance(items, _ONE_ITEM) else list(items)
-        return background.run(self.publish_many(route, listed, **options))
+        return finish(self._publish_many(self._blocking_sender(), route, items, options))
 
     async def __aenter__(self) -> Self:
         self._senders.hold()
@@ -93,14 +85,49 @@ class Publisher:
         """Wait for what is in flight on this event loop, and close its connection."""
         await self._senders.close()
 
-    async def _prepare(self, route: str, options: Options) -> tuple[Draft, Sender]:
+    async def _publish(self, sender: AnySender, route: str, data: object, options: Options) -> str:
         draft = Draft(self._names, route, options, self.clock)
-        sender = self._sender()
-        if draft.is_scheduled:
-            await sender.require(self._names.queue(route, QueueRole.SECONDARY))
-        return draft, sender
+        with self._span(sender, route, draft, options) as facts:
+            if draft.is_scheduled:
+                await sender.require(self._names.queue(route, QueueRole.SECONDARY))
+            message_id, message = draft.message(data)
+            if facts is not None:
+                facts["messaging.message.id"] = message_id
+            await sender.send(*message)
+        return message_id
 
-    def _sender(self) -> Sender:
+    async def _publish_many(
+        self, sender: AnySender, route: str, items: Iterable[object], options: Options
+    ) -> int:
+        if options.get("message_id") is not None:
+            raise ConfigError("publish_many gives each message its own message_id")
+        if isinstance(items, _ONE_ITEM):
+            raise ConfigError(f"publish_many takes many items, not one {type(items).__name__}")
+        draft = Draft(self._names, route, options, self.clock)
+        with self._span(sender, route, draft, options) as facts:
+            if draft.is_scheduled:
+                await sender.require(self._names.queue(route, QueueRole.SECONDARY))
+            count = await send_all(sender, draft.messages(items))
+            if facts is not None:
+                facts["messaging.batch.message_count"] = count
+        return count
+
+    def _span(
+        self, sender: AnySender, route: str, draft: Draft, options: Options
+    ) -> AbstractContextManager[dict[str, str | int] | None]:
+        if not tracing.is_on():
+            return _UNTRACED
+        from twopool.publisher import traced
+
+        return traced.sending(route, draft, options, sender, self._rabbit.urls[0])
+
+    def _sender(self) -> AnySender:
         if stand_in.current:
             return stand_in.current.broker.sender("publisher")
         return self._senders.get(lambda: self._rabbit.sender("publisher", self._timeout))
+
+    def _blocking_sender(self) -> AnySender:
+        if stand_in.current:
+            return self._sender()
+        urls = self._rabbit.urls
+        return self._blocking.get(lambda: BlockingSender(urls, "publisher", self._timeout))

@@ -53,13 +53,3 @@ class Senders:
             await loop.create_future()
         if loop in self._open and self._open[loop][1] is asyncio.current_task():
             await self._open.pop(loop)[0].close()
-
-
-async def close_all() -> None:
-    """Those of every publisher, on this event loop."""
-    loop = asyncio.get_running_loop()
-    keepers = [keeper for keeper in list(_keepers) if keeper.get_loop() is loop]
-    for keeper in keepers:
-        if not keeper.cancelling():
-            keeper.cancel()
-    await asyncio.gather(*keepers, return_exceptions=True)

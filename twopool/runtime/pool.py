@@ -64,7 +64,13 @@ class Pool:
             self._gate = Gate(shared.store, rules, self._line, self._settler, shared.on_fault)
         self.runner = Runner(
             pool=site.pool,
-            call=tracing.handling(call, site.name, site.pool),
+            call=tracing.handling(
+                call,
+                site.name,
+                site.pool,
+                namespace=shared.names.namespace,
+                queue=shared.names.queue(site.name, site.pool),
+            ),
             batch=handler.batch,
             decode=decode,
             state=shared.state,

@@ -1,0 +1,276 @@
+"""Publishing in the caller's own thread or greenlet, with one connection for all of them.
+
+Each caller queues its message. One of those who wait does the reading and writing for all, and
+hands that job on when its own message is confirmed.
+"""
+
+import math
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+
+from pamqp import commands
+from yarl import URL
+
+from twopool.broker.blocking_connection import BlockingConnection, wait_for
+from twopool.broker.blocking_session import BlockingSession
+from twopool.broker.confirms import Channel
+from twopool.broker.send_queue import TICK, KnownQueues, SendQueue
+from twopool.errors import BrokerError, Rejected, Unavailable
+from twopool.wire.frames import Closed
+
+is_driving = ContextVar("is_driving", default=False)
+"""True in a signal handler or a log handler that has interrupted the reading and writing."""
+
+
+class BlockingFuture:
+    """Awaiting it blocks, and never yields. So async code can run on it with no event loop."""
+
+    __slots__ = ("_error", "_is_done", "_sender", "sleeper")
+
+    def __init__(self, sender: "BlockingSender") -> None:
+        self.sleeper: threading.Lock | None = None  # released to wake its caller
+        self._sender = sender
+        self._is_done = False
+        self._error: BaseException | None = None
+
+    def __await__(self) -> Generator[None, None, None]:
+        if not self._is_done:
+            self._sender.wait(self)
+        if self._error is not None:
+            error, self._error = self._error, None  # its traceback would hold this in a cycle
+            raise error
+        yield from ()
+
+    def done(self) -> bool:
+        return self._is_done
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def cancel(self) -> bool:
+        was_done, self._is_done = self._is_done, True
+        return not was_done
+
+    def cancelled(self) -> bool:
+        return False
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error = error
+        self.set_result(None)
+
+    def set_result(self, result: None) -> None:
+        self._is_done = True
+        if self.sleeper is not None:
+            self.wake()
+
+    def wake(self) -> None:
+        if sleeper := self.sleeper:
+            with suppress(RuntimeError):  # it is awake
+                sleeper.release()
+
+
+class BlockingSender:
+    """A sender whose futures and coroutines block. Any number of callers may use it at once."""
+
+    def __init__(self, urls: Sequence[URL], name: str, timeout: float) -> None:
+        self._timeout = timeout
+        self._queue = SendQueue(timeout, changed=lambda: None, later=self._later)
+        self._session = BlockingSession(urls, name, timeout, self._wake_driver)
+        self._known = KnownQueues()
+        self._lookups: deque[tuple[str, BlockingFuture]] = deque()
+        self._timers: list[tuple[float, Callable[[], None]]] = []
+        self._tick_at = 0.0
+        self._is_opening = self._is_looking = False
+        # Not a lock: Ctrl-C just after `acquire` would leave no way to tell who must release it.
+        self._turn: dict[str, object] = {}
+        self._driver = 0  # the thread that has the turn
+        self._sleepers: deque[BlockingFuture] = deque()
+        self._woken, self._waker = socket.socketpair()
+        self._woken.setblocking(False)
+        self._waker.setblocking(False)
+
+    @property
+    def url(self) -> URL | None:
+        connection = self._session.connection
+        return connection.url if connection else self._queue.url
+
+    def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> BlockingFuture:
+        """It is written as soon as any caller waits."""
+        future = BlockingFuture(self)
+        self._queue.add(exchange, key, properties, body, future)
+        return future
+
+    async def require(self, queue: str) -> None:
+        if queue not in self._known:
+            future = BlockingFuture(self)
+            self._lookups.append((queue, future))
+            self.wait(future, time.monotonic() + self._timeout)
+            await future
+
+    def close(self, *, inherited: bool = False) -> None:
+        """A connection that came with a fork is still the parent's, so nothing is said on it."""
+        if inherited or self._take_turn(self):
+            if connection := self._session.connection:
+                connection.abort() if inherited else connection.close()
+            self._woken.close()
+            self._waker.close()
+
+    # Taking turns.
+
+    def wait(self, future: BlockingFuture, deadline: float = math.inf) -> None:
+        try:
+            while not future.done():
+                if self._take_turn(future):
+                    self._drive(future, deadline)
+                else:
+                    self._sleep(future)
+                if time.monotonic() > deadline and not future.done():
+                    raise Unavailable(self._queue.trouble)
+        finally:
+            future.cancel()  # an interrupted caller's message is not sent later
+            self._end_turn(future)
+            if self._sleepers and not self._turn:
+                self._hand_over()
+
+    def _take_turn(self, caller: object) -> bool:
+        return self._turn.setdefault("of", caller) is caller
+
+    def _end_turn(self, caller: object) -> None:
+        if self._turn.get("of") is caller:
+            self._driver = 0
+            is_driving.set(False)
+            self._turn.clear()
+
+    def _sleep(self, future: BlockingFuture) -> None:
+        if future.sleeper is None:
+            future.sleeper = threading.Lock()
+            future.sleeper.acquire()
+            self._sleepers.append(future)
+            self._wake_driver()
+        if self._driver == threading.get_ident():
+            time.sleep(0.001)  # greenlets with threads left unpatched: a lock would stop them all
+        elif self._turn and not future.done():
+            future.sleeper.acquire(timeout=TICK)
+
+    def _hand_over(self) -> None:
+        """Wake the caller who has waited longest. Should this miss, each sleeps only a tick."""
+        with suppress(IndexError):
+            while (future := self._sleepers.popleft()).done():
+                pass
+            self._sleepers.appendleft(future)
+            future.wake()
+
+    def _wake_driver(self) -> None:
+        with suppress(OSError):
+            self._waker.send(b"!")
+
+    def _drive(self, future: BlockingFuture, deadline: float) -> None:
+        try:
+            self._driver = threading.get_ident()
+            is_driving.set(True)
+            self._step(future)
+            while not future.done() and time.monotonic() <= deadline:
+                self._wait_for_news()
+                self._step(future)
+        finally:
+            self._end_turn(future)
+
+    # Reading and writing, by one caller at a time.
+
+    def _wait_for_news(self) -> None:
+        readers, writer = [self._woken], None
+        if connection := self._session.connection:
+            if connection.is_closing():
+                return
+            readers.append(connection.socket)
+            writer = connection.socket if connection.unsent else None
+        if self._woken.fileno() in wait_for(readers, writer, self._tick_at - time.monotonic()):
+            with suppress(OSError):
+                self._woken.recv(4096)
+
+    def _step(self, own: BlockingFuture) -> None:
+        """It reads first, so that nothing is written to a connection that closed while idle."""
+        try:
+            self._session.exchange()
+            self._run_timers()
+            if self._queue.has_waiting() or self._lookups or not own.done():
+                self._write()
+        except BaseException:
+            # Ctrl-C can strike between any two lines, and leave the messages misnumbered.
+            if connection := self._session.connection:
+                connection.transport.abort("the publisher was interrupted")
+            raise
+
+    def _later(self, delay: float, function: Callable[[], None]) -> None:
+        self._timers.append((time.monotonic() + delay, function))
+
+    def _run_timers(self) -> None:
+        if (now := time.monotonic()) >= self._tick_at:
+            self._tick_at = now + TICK
+            self._queue.tick()
+            timers, self._timers = self._timers, []
+            for due, function in timers:
+                function() if due <= now else self._timers.append((due, function))
+
+    def _write(self) -> None:
+        queue, session = self._queue, self._session
+        if session.connection is None:
+            self._connect()
+        connection = session.connection
+        if connection is None or not session.is_alive(queue.confirms):
+            return
+        if queue.confirms is None and not self._is_opening:
+            self._is_opening = True
+            connection.request(commands.Confirm.Select(), partial(self._opened, connection))
+        if self._lookups and not self._is_looking:
+            self._look(connection)
+        queue.flush()
+
+    def _connect(self) -> None:
+        if time.monotonic() >= self._queue.reopen_at:
+            try:
+                self._session.connect()
+            except Unavailable as fault:
+                if not self._queue.could_not_open(fault):
+                    while self._lookups:
+                        self._lookups.popleft()[1].set_exception(type(fault)(str(fault)))
+
+    def _opened(self, connection: BlockingConnection, number: int, closed: Closed | None) -> None:
+        self._is_opening = False
+        if closed:
+            self._queue.lost(closed, pause=True)
+            return
+        close = partial(connection.close_channel, number)
+        url, transport = connection.url, connection.transport
+        self._queue.opened(Channel(url, transport, number, connection.frame_max, close))
+
+    def _look(self, connection: BlockingConnection) -> None:
+        while self._lookups:
+            queue, future = self._lookups[0]
+            if not future.done() and queue not in self._known:
+                self._is_looking = True
+                look = commands.Queue.Declare(queue=queue, passive=True)
+                connection.request(look, partial(self._looked, connection))
+                return
+            self._lookups.popleft()[1].set_result(None)
+
+    def _looked(self, connection: BlockingConnection, number: int, closed: Closed | None) -> None:
+        self._is_looking = False
+        if connection.transport.closed:
+            return
+        if closed is None:
+            connection.close_channel(number)
+        queue, future = self._lookups.popleft()
+        try:
+            found = closed is None or self._known.may_exist(Rejected(closed.text, closed.code))
+            self._known.note(queue, found)
+        except BrokerError as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)

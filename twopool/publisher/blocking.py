@@ -1,0 +1,39 @@
+"""Blocking calls: the code of the async ones, on a sender that blocks where they would wait."""
+
+import os
+import socket
+from collections.abc import Callable, Coroutine
+from typing import TypeVar
+
+from twopool.broker.blocking_sender import BlockingSender, is_driving
+
+T = TypeVar("T")
+
+
+def finish(work: Coroutine[None, None, T]) -> T:
+    """Run a coroutine that never yields."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("a blocking call tried to wait for an event loop")
+
+
+class BlockingSenders:
+    """A publisher's blocking connection, which a fork or gevent's `patch_all` makes it replace."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[int, type, bool], BlockingSender] = {}
+
+    def get(self, make: Callable[[], BlockingSender]) -> BlockingSender:
+        # A signal handler cannot wait for the call that it interrupted, so it has its own.
+        key = (os.getpid(), socket.socket, is_driving.get())
+        if key not in self._open and self._open.setdefault(key, made := make()) is not made:
+            made.close()  # another thread was faster
+        return self._open[key]
+
+    def close(self) -> None:
+        while self._open:
+            (pid, *_), sender = self._open.popitem()
+            sender.close(inherited=pid != os.getpid())
