@@ -193,7 +193,7 @@ HANDLERS = [
         "publish-sync",
         "Publish with confirms from one thread, a message at a time",
         throughput.publish,
-        (TWOPOOL, DRAMATIQ, DRAMATIQ.plus("classic", job={"classic": True})),
+        (TWOPOOL, DRAMATIQ, DRAMATIQ.plus("classic", job={"classic": True}), BARE),
         (CELERY,),
         Job(publisher="sync"),
     ),

@@ -36,6 +36,10 @@ def sample(letter: Letter) -> None:
 
 
 def publish() -> None:
+    while job.publisher == "sync":
+        client.publish(message)
+        client.await_confirms()
+        cells[DONE] += 1
     half = IN_FLIGHT // 2
     client.publish(message * half, half)
     for chunk in repeat(message * half):

@@ -51,6 +51,7 @@ async def test_good_forms_of_url_work(secure, monkeypatch):
             await app.publish("emails", b"x" * 500_000)
             await runs.reach(3)
         assert [len(run.body) for run in runs] == [500_000] * 3
+        assert app.publish_many_sync("emails", [b"x" * 500_000] * 20, delay=3600) == 20
 
 
 async def test_bad_forms_fail_clearly_and_show_no_password(secure, caplog):
@@ -67,8 +68,12 @@ async def test_bad_forms_fail_clearly_and_show_no_password(secure, caplog):
     ):
         with pytest.raises(error, match=text) as raised:
             await Rabbit(parse_urls(url.format(login=LOGIN, **secure))).session("test").connect()
+        publisher = Publisher("shop", url.format(login=LOGIN, **secure), timeout=2)
+        with pytest.raises(error, match=text) as blocking:
+            publisher.publish_sync("emails", 1)
+        shown = f"{raised.getrepr(style='short')} {blocking.getrepr(style='short')} {caplog.text}"
         for secret in (PASSWORD, LOGIN[4:]):
-            assert secret not in f"{raised.getrepr(style='short')} {caplog.text}"
+            assert secret not in shown
 
 
 async def test_a_refused_login_does_not_wait_for_the_deadline(url):
