@@ -16,9 +16,11 @@ from tests.integration.operating import twopool
 from tests.integration.test_declare import PRIMARY, differences
 from tests.support import Client, eventually, fields, odd_properties
 from tests.support.sampling import quickly_sampling_node
+from twopool.broker.management import NoManagement
 from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
 from twopool.headers import QueueRole
+from twopool.operate.migration import migrate
 from twopool.operate.transfer import pages
 
 BACKLOG = int(os.environ.get("TWOPOOL_TEST_BACKLOG", 3000))
@@ -97,6 +99,36 @@ def test_it_refuses_without_the_management_api(write, monkeypatch, client):
     assert not client.exists(HOLDING)
 
 
+def test_it_refuses_before_any_change_if_it_may_not_move_messages(write, node, url, client):
+    rights = {"configure": ".*", "write": "^shop", "read": ".*"}
+    node.api("PUT", "users", "mover", body={"password": "secret", "tags": ""})
+    node.api("PUT", "permissions", client.vhost, "mover", body=rights)
+    write("twopool.toml", AFTER)
+    before = differences()
+    result = twopool("declare", "--migrate", "--url", url.replace("guest:guest", "mover:secret"))
+    assert (result.exit_code, "write permission on amq.default" in result.stderr) == (1, True)
+    assert differences() == before
+
+
+def test_a_failed_one_is_undone_by_the_earlier_file(write, client, monkeypatch):
+    async def fail(*_):
+        raise NoManagement("the management API went away")
+
+    client.publish("shop", "emails", 1)
+    client.delete_queue("shop.emails.secondary")
+    write("twopool.toml", AFTER)
+    with monkeypatch.context() as patch:
+        patch.setattr(migrate, "delete_if_empty", fail)
+        assert twopool("declare", "--migrate").exit_code == 1
+    assert client.exists("shop.emails.secondary")  # or the primary's dead letters would be stuck
+    client.publish("amq.topic", "order.paid", 2)
+
+    write("twopool.toml", BEFORE)
+    assert twopool("declare", "--migrate").exit_code == 0
+    assert (differences(), client.exists(HOLDING)) == (set(), False)
+    assert [message.json for message in client.take(PRIMARY)] == [1, 2]
+
+
 def test_messages_come_through_as_they_were_sent(write, client):
     client.delete_queue("shop.emails.parked")
     client.declare_queue("shop.emails.parked")  # classic, as someone else might have made it
@@ -130,6 +162,7 @@ def test_a_queue_is_kept_while_a_message_of_it_is_unacknowledged(url, client):
         holder.call(Basic.Get(queue=PRIMARY))
         result = twopool("declare", "--migrate")
     assert (result.exit_code, "1 unacknowledged" in result.stderr) == (3, True)
+    assert "route emails is half migrated" in result.stderr
     assert "is unfinished" in twopool("declare").stderr
 
     result = twopool("declare", "--migrate")

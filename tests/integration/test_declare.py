@@ -133,6 +133,35 @@ def test_check_finds_each_kind_of_drift(shop, management_url, node, client):
     assert differences() == {each for each in found if each[0] != "create"}
 
 
+@pytest.mark.parametrize("is_applied", [True, False])
+def test_check_judges_the_policy_that_the_broker_applies(
+    shop, management_url, node, client, is_applied
+):
+    """Quorum queues skip a policy with `queue-mode`, so it neither shields them nor harms them."""
+    limit, lazy = {"max-length": 3}, {"queue-mode": "lazy"}
+    policies = {"lazy": (10, lazy), "short": (0, limit)} if is_applied else {"x": (0, limit | lazy)}
+    for name, (priority, definition) in policies.items():
+        body = {"pattern": "parked$", "definition": definition, "priority": priority}
+        node.api("PUT", "policies", client.vhost, name, body=body)
+    expected = {("attend", "short")} if is_applied else set()
+
+    assert {each for each in differences() if each[0] != "create"} == expected
+    twopool("declare")
+    assert differences() == expected
+    client.publish_many("shop", "emails.parked", range(10))
+    assert client.count("shop.emails.parked") == (3 if is_applied else 10)
+
+
+def test_the_broker_decides_whether_a_pattern_in_its_own_dialect_matches(
+    shop, management_url, node, client
+):
+    twopool("declare")
+    for name, pattern in (("ours", r"^\p{Ll}+\.stray$"), ("theirs", r"^\p{Lu}")):
+        body = {"pattern": pattern, "definition": {"max-length": 3}, "apply-to": "queues"}
+        node.api("PUT", "policies", client.vhost, name, body=body)
+    assert differences() == {("attend", "ours")}
+
+
 def test_a_missing_exchange_is_named_after_all_the_rest_is_declared(shop, client):
     shop('bind = [{ exchange = "events", key = "a" }, { exchange = "amq.direct", key = "b" }]')
     result = twopool("declare")

@@ -11,7 +11,7 @@ from twopool.topology.conflict import Conflict, compare, declare_or_compare
 from twopool.topology.declare import is_migrating
 from twopool.topology.drift import Drift
 from twopool.topology.names import Names
-from twopool.topology.policies import weakenings
+from twopool.topology.policies import Policies
 
 # These say where a queue's replicas live, which is the operator's business.
 _PLACEMENT = ("x-quorum-initial-group-size", "x-quorum-target-group-size", "x-queue-leader-locator")
@@ -74,11 +74,10 @@ def _through_management(management: Management, config: Config) -> Drift:
 
 
 def _find_policies(drift: Drift, management: Management, items: Iterable[Exchange | Queue]) -> None:
-    both_kinds = management.policies(), management.operator_policies()  # one of each applies
+    policies = Policies.read(management)
     for item in items:
-        for policies in both_kinds:
-            for weakening in weakenings(policies, item):
-                drift.weakened.setdefault(weakening, []).append(item.name)
+        for weakening in policies.weakenings(item):
+            drift.weakened.setdefault(weakening, []).append(item.name)
 
 
 async def _through_amqp(admin: Admin, config: Config) -> Drift:

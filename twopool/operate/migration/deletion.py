@@ -1,6 +1,8 @@
 """Deleting a queue, only on proof that it is empty and that nothing leads to it."""
 
 import asyncio
+import time
+from collections.abc import Iterable
 
 from twopool.broker import admin
 from twopool.broker.management import NoManagement, Record
@@ -9,6 +11,7 @@ from twopool.operate.live import LiveNamespace
 
 POLL_SECONDS = 0.25
 SAMPLE_SECONDS = 150  # the broker samples every 5 s, unless it is told to do so less often
+TOTALS_SECONDS = 6  # a quorum queue renews its totals every 5 s, with or without statistics
 MOST_SAMPLES = 4  # the first two may still show messages that have just left
 
 
@@ -26,6 +29,12 @@ async def take_lock(live: LiveNamespace) -> None:
         raise BrokerError(f"another migration of {live.config.namespace} is running") from None
     if not await asyncio.to_thread(live.management.queue, live.names.lock):
         raise NoManagement("the management API shows another broker or vhost than the AMQP URL")
+
+
+async def refuse_unless_countable(live: LiveNamespace, queues: Iterable[str]) -> None:
+    """A queue that cannot be shown to be empty could be drained, but never deleted."""
+    if unknown := sorted(set(queues) - set(await _totals(live))):
+        raise NoManagement(f"the management API has no counts for queue {unknown[0]}")
 
 
 async def delete_if_empty(live: LiveNamespace, queue: str) -> None:
@@ -51,17 +60,29 @@ async def _two_empty_samples(live: LiveNamespace, queue: str) -> None:
     raise NotEmpty(
         f"queue {queue} was kept: it may hold messages ({sample['messages_ready']} ready, "
         f"{sample['messages_unacknowledged']} unacknowledged, "
-        f"{sample.get('messages_dlx', 0)} awaiting dead-lettering)"
+        f"{_dead_letters(sample)} awaiting dead-lettering)"
     )
 
 
+def _dead_letters(sample: Record) -> int:
+    rest = sample["messages"] - sample["messages_ready"] - sample["messages_unacknowledged"]
+    return int(sample.get("messages_dlx", rest))
+
+
 async def _fresh_sample(live: LiveNamespace, queue: str, seen: set[int | None]) -> Record:
-    """A sample has no time, but the count of work done by the queue's process grows in each."""
-    for _ in range(int(SAMPLE_SECONDS / POLL_SECONDS)):
+    """A sample has no time, but the count of work done by the queue's process grows in each.
+
+    A broker that collects no statistics has no samples, only totals that are renewed on a timer.
+    """
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < SAMPLE_SECONDS:
         await _refuse_if_in_use(live, queue)  # which also wakes an idle classic queue
         record = await _record(live, queue)
         if record.get("reductions") not in seen and "messages" in record:
             seen.add(record["reductions"])
+            return record
+        is_time = "reductions" not in record and waited > TOTALS_SECONDS
+        if is_time and (record := (await _totals(live)).get(queue, {})):
             return record
         await asyncio.sleep(POLL_SECONDS)
     raise NoManagement(f"queue {queue} was kept: the management API has no fresh counts for it")
@@ -70,6 +91,12 @@ async def _fresh_sample(live: LiveNamespace, queue: str, seen: set[int | None]) 
 async def _refuse_if_in_use(live: LiveNamespace, queue: str) -> None:
     if ready := await live.refuse_if_consumed(queue):
         raise NotEmpty(f"queue {queue} was kept: it holds {ready:,} message(s)")
+
+
+async def _totals(live: LiveNamespace) -> dict[str, Record]:
+    records = await asyncio.to_thread(live.management.queue_totals)
+    usable = (r for r in records if "messages" in r and r.get("state") not in ("down", "minority"))
+    return {record["name"]: record for record in usable}
 
 
 async def _record(live: LiveNamespace, queue: str) -> Record:

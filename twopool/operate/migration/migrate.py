@@ -11,14 +11,21 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
 from twopool.broker import admin
 from twopool.broker.management import NoManagement
-from twopool.broker.port import Exchange, Queue
+from twopool.broker.port import Binding, Exchange, Queue
+from twopool.errors import Rejected
 from twopool.operate.declare import ensure_all, refuse_foreign
 from twopool.operate.live import Destination, LiveNamespace
-from twopool.operate.migration.deletion import NotEmpty, delete_if_empty, take_lock
+from twopool.operate.migration.deletion import (
+    NotEmpty,
+    delete_if_empty,
+    refuse_unless_countable,
+    take_lock,
+)
 from twopool.topology import plan
 from twopool.topology.declare import ensure_shared
 from twopool.topology.drift import Drift
 from twopool.topology.names import Target
+from twopool.wire.properties import Properties
 
 ROUNDS = 3  # a message that was in flight, or a worker's repair, may undo one
 SETTLE_SECONDS = 1  # a node that crashes just after declaring a queue forgets it
@@ -29,10 +36,13 @@ async def migrate(live: LiveNamespace) -> None:
     drift = await _full_survey(live)
     refuse_foreign(drift)
     outdated = {conflict.item.name for conflict in drift.outdated}
-    for name in sorted(outdated | {item.name for item in drift.leftovers if type(item) is Queue}):
+    doomed = sorted(outdated | {item.name for item in drift.leftovers if type(item) is Queue})
+    for name in doomed:
         await live.refuse_if_consumed(name)
+    await refuse_unless_countable(live, doomed)
+    if routes := {*drift.unfinished, *map(live.names.route_of, outdated)}:
+        await _refuse_unless_movable(live)
     await ensure_shared(live.session, live.names)
-    routes = {*drift.unfinished, *map(live.names.route_of, outdated)}
     await _side_by_side(
         _migrate_route(live, r, outdated) for r in live.config.routes if r in routes
     )
@@ -52,15 +62,45 @@ async def _full_survey(live: LiveNamespace) -> Drift:
     return drift
 
 
+async def _refuse_unless_movable(live: LiveNamespace) -> None:
+    """Messages move through the nameless exchange. Try it now, on the lock, which drops them."""
+    try:
+        await live.sender.send("", live.names.lock, Properties().encode(), b"")
+    except Rejected as refusal:
+        raise Rejected(
+            f"a migration needs write permission on amq.default: {refusal}", refusal.code
+        ) from None
+
+
 async def _migrate_route(live: LiveNamespace, route: str, outdated: set[str]) -> None:
     marker = live.names.marker(route)
     live.progress.step(f"marking route {route} as migrating")
     await live.session.declare(Exchange(marker, "fanout"))
     items = plan.for_route(live.names, route, live.config.routes[route])
-    queues = (item for item in items if isinstance(item, Queue))
-    await _side_by_side(_replace(live, route, q, q.name in outdated) for q in queues)
+    queues = [item for item in items if isinstance(item, Queue)]
+    try:
+        for queue in queues:
+            await _declare_if_absent(live, queue, items)
+        await _side_by_side(_replace(live, route, q, q.name in outdated) for q in queues)
+    except BaseException:
+        live.progress.step(
+            f"route {route} is half migrated, and keeps its messages. Run this command again to "
+            "finish; to go back, restore the earlier twopool.toml first"
+        )
+        raise
     live.progress.step(f"releasing route {route}")
     await admin.delete_exchange(live.session, marker)
+
+
+async def _declare_if_absent(live: LiveNamespace, queue: Queue, items: list[plan.Item]) -> None:
+    """The queue that dead-letters to a missing one would never be empty."""
+    for name in (queue.name, live.names.holding(queue.name)):
+        if await live.session.has_queue(name):
+            return
+    await live.session.declare(queue)
+    for item in items:
+        if isinstance(item, Binding) and item.queue == queue.name:
+            await live.session.declare(item)
 
 
 async def _replace(live: LiveNamespace, route: str, queue: Queue, is_outdated: bool) -> None:
