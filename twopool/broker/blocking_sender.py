@@ -78,9 +78,11 @@ class BlockingFuture:
 class BlockingSender:
     """A sender whose futures and coroutines block. Any number of callers may use it at once."""
 
-    def __init__(self, urls: Sequence[URL], name: str, timeout: float) -> None:
+    def __init__(
+        self, urls: Sequence[URL], name: str, timeout: float, *, resend_nacked: bool = True
+    ) -> None:
         self._timeout = timeout
-        self._queue = SendQueue(timeout, changed=lambda: None, later=self._later)
+        self._queue = SendQueue(timeout, lambda: None, self._later, resend_nacked=resend_nacked)
         self._session = BlockingSession(urls, name, timeout, self._wake_driver)
         self._known = KnownQueues()
         self._lookups: deque[tuple[str, BlockingFuture]] = deque()

@@ -30,6 +30,10 @@ _NACKED = "the queue is full or has no leader"
 _CHECK_THE_ROUTE = "check the route's name, and run `twopool declare`"
 
 
+class Nacked(Unavailable):
+    """A queue would not take a message, and the caller has asked to hear of that at once."""
+
+
 class SendQueue:
     """Messages on their way to a confirm: what to write next, to send again and to give up.
 
@@ -42,6 +46,8 @@ class SendQueue:
         timeout: float | None,
         changed: Callable[[], None],
         later: Callable[[float, Callable[[], None]], object],
+        *,
+        resend_nacked: bool = True,
     ) -> None:
         self.confirms: Confirms | None = None
         self.pending: deque[Outgoing] = deque()  # all that has a deadline, oldest first
@@ -51,6 +57,7 @@ class SendQueue:
         self._timeout = timeout
         self._changed = changed
         self._later = later
+        self._resend_nacked = resend_nacked
         self._waiting: deque[Outgoing] = deque()
         self._ticks = 0
         self._blocked = False
@@ -100,7 +107,7 @@ class SendQueue:
     def could_not_open(self, fault: BrokerError) -> bool:
         """Whether it is worth trying again for the messages that wait."""
         self.trouble = str(fault)
-        if self._timeout is None or not isinstance(fault, AccessRefused):
+        if not isinstance(fault, AccessRefused):
             return True
         for message in list(self._waiting):
             self._give_up(message, AccessRefused)
@@ -129,13 +136,16 @@ class SendQueue:
     def _nacked(self, confirms: Confirms, message: Outgoing) -> None:
         message.writes -= 1
         message.nacked = True
-        self._later(PAUSE, partial(self._send_again, message))
         if not confirms.has_nacked:
             confirms.has_nacked = True
             self._later(1, partial(self._replace, confirms))
-            if time.monotonic() > self._quiet_until:
-                self._quiet_until = time.monotonic() + 60
-                log.warning("the broker does not take a message, which is sent again: %s", _NACKED)
+        if not self._resend_nacked:
+            _fail(message, Nacked(_NACKED))
+            return
+        self._later(PAUSE, partial(self._send_again, message))
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + 60
+            log.warning("the broker does not take a message, which is sent again: %s", _NACKED)
 
     def _send_again(self, message: Outgoing) -> None:
         self._waiting.append(message)
