@@ -65,6 +65,7 @@ class Headers(NamedTuple):
     crashes: int | None = None  # returns from the suspect queue
     reason: str | None = None
     parked: int | None = None
+    replayed: int | None = None  # when the command began that last replayed it, or ran it early
     # How it must run next.
     batch: int | None = None  # the largest batch that it may join
     stamp: str | None = None
