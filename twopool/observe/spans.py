@@ -13,6 +13,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from yarl import URL
 
 from twopool.errors import Retry
+from twopool.handler import finish
 from twopool.headers import QueueRole
 from twopool.message import Message
 from twopool.observe.tracing import TIMED_OUT, Call
@@ -70,7 +71,7 @@ class Processing:
             else:
                 parent, links, facts = _origin(given), [], facts | _identity(given)
             with _current(name, parent, SpanKind.CONSUMER, self._facts | facts, links) as span:
-                await call(given)
+                await finish(await call(given))
                 _record(span, next((m.failure for m in messages if m.failure is not None), None))
 
         return traced

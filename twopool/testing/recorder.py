@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from twopool.handler import finish
 from twopool.message import Message
 from twopool.runtime.site import Site
 from twopool.runtime.worker import Worker
@@ -61,7 +62,7 @@ class Recorder:
         fault = self.faults[site.name].popleft() if self.faults[site.name] else None
         try:
             if fault is None or fault.after_handler:
-                await self._loop.watch(call, given)
+                await self._loop.watch(finish, await self._loop.watch(call, given))
             if fault is not None:
                 fault.strike()
             run.error = next((each.failure for each in messages if each.failure), None)
