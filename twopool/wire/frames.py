@@ -207,5 +207,5 @@ def ack(channel: int, tag: int, *, multiple: bool = False) -> bytes:
     return _SETTLE.pack(_METHOD, channel, 13, _ACK, tag, multiple, 0xCE)
 
 
-def nack(channel: int, tag: int, *, requeue: bool) -> bytes:
-    return _SETTLE.pack(_METHOD, channel, 13, _NACK, tag, requeue << 1, 0xCE)
+def nack(channel: int, tag: int, *, requeue: bool, multiple: bool = False) -> bytes:
+    return _SETTLE.pack(_METHOD, channel, 13, _NACK, tag, requeue << 1 | multiple, 0xCE)
