@@ -94,7 +94,7 @@ def test_choosing_routes_guesses_a_typo():
         ("concurrency = 2", "unknown key; did you mean 'primary.concurrency'?"),
         ("attempts = 2", "unknown key; did you mean 'retry.attempts'?"),
         ("retry.atempts = 2", "retry.atempts: unknown key; did you mean 'attempts'?"),
-        ('timeout = "5 secs"', "routes.emails.timeout = '5 secs': write a duration"),
+        ('timeout = "5 ticks"', "routes.emails.timeout = '5 ticks': write a duration"),
         ("timeout = 0", "timeout = 0: should be at least 1ms"),
         ("timeout = nan", "timeout = nan"),
         ("timeout = true", "timeout = True"),
@@ -121,6 +121,25 @@ def test_choosing_routes_guesses_a_typo():
         ("[defaults]\nretri = {}", "defaults.retri: unknown key; did you mean 'retry'?"),
         ("timeout = 5s", "not valid TOML"),
         ("x = " + "[" * 5000, "nested too deeply"),
+        ("[routes.order.created]", "routes.order.created: a route's name cannot have a dot"),
+        ('[routes.a.b.c]\nkind = "signal"', "routes.a.b: a route's name cannot have a dot"),
+        ('[routes.user.rate]\ntimeout = "1s"', "routes.user.rate: a route's name cannot have"),
+        ("[routes.emails.retri]\nattempts = 2", "retri: unknown key; did you mean 'retry'?"),
+        ("bufer = {}", "did you mean 'buffer'?"),
+        ('rate = "10/fortnight"', "rate = '10/fortnight': write a rate"),
+        ('rate = "0.5/s"', "a whole count"),
+        ("a" + ".a" * 30_000 + " = 1", "a key is nested too deeply; the limit is 16"),
+        ("[a" + " . 'b#'" * 30_000 + "]", "a key is nested too deeply"),
+        ('x = { a = "#", a' + '."\\""' * 30_000 + " = 1 }", "a key is nested too deeply"),
+        ("x = " + "{ a.a.a.a.a.a.a.a = " * 150 + "1" + "}" * 150, "nested too deeply"),
+        ("x = " + '"\\' * 200_000, "not valid TOML"),
+        ("timeout = 0x" + "f" * 10_000, "a number has more than 64 bits"),
+        (
+            "".join(f"[routes.r{n}]\n" for n in range(500))
+            + "[defaults]\n"
+            + "".join(f"k{n} = 1\n" for n in range(500)),
+            "inherit over 200,000 values",
+        ),
         ("#" * 2**20, "larger than 1 MiB"),
     ],
     ids=lambda text: text[:30],
@@ -143,6 +162,27 @@ def test_a_bad_setting_is_named_with_its_value_and_its_rule(line, words):
 )
 def test_a_bad_file_is_named(text, words):
     assert re.match(f"twopool.toml: .*{re.escape(words)}", refusal(text))
+
+
+def test_dots_in_text_and_comments_are_no_keys():
+    key = ".".join("a" * 40)
+    config = load(f'{SHOP}bind = [{{ exchange = \'e\', key = """{key}""" }}] # {key}')
+    assert config.route("emails").bind[0].key == key
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [
+        ("10/min", Rate(10, 60)),
+        ("10 / minute", Rate(10, 60)),
+        ("5/sec", Rate(5, 1)),
+        ("1000/hour", Rate(1000, 3600)),
+        ("2/day", Rate(2, 86400)),
+        ("5/10 seconds", Rate(5, 10)),
+    ],
+)
+def test_a_rate_may_spell_its_unit_out(text, rate):
+    assert load(f'{SHOP}rate = "{text}"').route("emails").rate == rate
 
 
 def test_a_missing_file_points_at_init():
@@ -200,7 +240,16 @@ def test_a_bad_override_is_refused(monkeypatch, name, value, words):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("250ms", 0.25), ("30s", 30), ("1h30m", 5400), ("1h 30m", 5400), ("1.5", 1.5), ("0", 0)],
+    [
+        ("250ms", 0.25),
+        ("30s", 30),
+        ("1h30m", 5400),
+        ("1h 30m", 5400),
+        ("1.5", 1.5),
+        ("0", 0),
+        ("2 hours 5min", 7500),
+        ("20 milliseconds", 0.02),
+    ],
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds

@@ -32,8 +32,9 @@ def test_no_part_of_an_unencoded_password_is_printed_or_taken_for_a_host(passwor
     assert "zq" not in shown
 
 
-def test_a_cluster_is_a_list_with_commas():
-    urls = parse_urls("amqps://me:a,b@one/%2F, amqps://me:a,b@[::1]:9")
+@pytest.mark.parametrize("between", [",", ", ", ";", " ; ", " ", "\n"])
+def test_a_cluster_is_a_list(between):
+    urls = parse_urls(f"amqps://me:a,b@one//{between}amqps://me:a,b@[::1]:9{between}")
     assert [describe(url) for url in urls] == ["one:5671 (vhost /)", "[::1]:9 (vhost /)"]
     assert {url.password for url in urls} == {"a,b"}
 
@@ -55,6 +56,19 @@ def test_a_bad_url_is_refused_without_being_quoted(text):
     with pytest.raises(ConfigError) as caught:
         parse_urls(text)
     assert "zq" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("amqp://me:zq@one:5672,two:5672/v", "a whole URL for each node"),
+        ('"amqp://me:zq@one"', "no quotes"),
+        ("amqp://me:zq@one;pyamqp://me:zq@two", "only Celery"),
+    ],
+)
+def test_a_url_from_another_tool_is_told_what_to_change(text, words):
+    with pytest.raises(ConfigError, match=words):
+        parse_urls(text)
 
 
 def test_settings_keep_their_secrets():

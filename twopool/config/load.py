@@ -1,6 +1,6 @@
 """Reading the file, the environment and `.env`. A flag beats those two, which beat the file."""
 
-import tomllib
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,11 +9,11 @@ from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 from yarl import URL
 
 from twopool.config.namespace import Config, merge
+from twopool.config.route import Route
 from twopool.config.section import BadSetting, suggest
+from twopool.config.toml import read_toml
 from twopool.config.urls import parse_urls
 from twopool.errors import ConfigError
-
-LARGEST_FILE = 2**20
 
 
 class _Environment(BaseSettings):
@@ -59,7 +59,7 @@ def load_settings(**flags: object) -> Settings:
 
 def load_config(path: str | Path | None = None) -> Config:
     path = load_settings(config=path).config
-    written = _read_file(path)
+    written = read_toml(path)
     overrides = _read_environment(_Overrides).model_dump(exclude_none=True)
     if "routes" in overrides and isinstance(routes := written.get("routes"), dict):
         overrides["routes"] = {_route(key, routes): v for key, v in overrides["routes"].items()}
@@ -67,7 +67,25 @@ def load_config(path: str | Path | None = None) -> Config:
         return Config(**merge(written, overrides))
     except BadSetting as fault:
         source = f"{path} with its TWOPOOL_ overrides" if overrides else path
-        raise ConfigError(f"{source}: {fault}") from None
+        raise ConfigError(f"{source}: {_dotted_name(fault, written) or fault}") from None
+
+
+def _dotted_name(fault: BadSetting, written: dict[str, Any]) -> str | None:
+    """TOML reads `[routes.order.created]` as a table `created` in the route `order`."""
+    match fault.path:
+        case ("routes", str(route), str(key)) if isinstance(written.get("routes"), dict):
+            table = written["routes"].get(route)
+            inner = table.get(key) if isinstance(table, dict) else None
+        case _:
+            return None
+    if not isinstance(inner, dict) or key == "bind" or (key in Route.model_fields and not inner):
+        return None
+    if not all(name in Route.model_fields or isinstance(v, dict) for name, v in inner.items()):
+        return None
+    where = BadSetting(fault.path, "")
+    advice = f"{where}: a route's name cannot have a dot; join its words with - or _"
+    is_typo = not inner and get_close_matches(key[:80], Route.model_fields, cutoff=0.8)
+    return f"{advice}, or did you mean {is_typo[0]!r}?" if is_typo else advice
 
 
 def _route(key: str, routes: dict[str, Any]) -> str:
@@ -78,26 +96,6 @@ def _route(key: str, routes: dict[str, Any]) -> str:
     raise ConfigError(f"TWOPOOL_ROUTES__{key.upper()}: no such route; {suggest(key, routes)}")
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(LARGEST_FILE + 1)
-        if len(text) <= LARGEST_FILE:
-            return tomllib.loads(text)
-        problem = "larger than 1 MiB"
-    except FileNotFoundError:
-        problem = "no such file; write one with `twopool init`, or name it with --config"
-    except OSError as error:
-        problem = str(error.strerror)
-    except UnicodeDecodeError:
-        problem = "not UTF-8; save it with that encoding"
-    except ValueError as error:
-        problem = f"not valid TOML: {error}"
-    except RecursionError:
-        problem = "nested too deeply"
-    raise ConfigError(f"{path}: {problem}")
-
-
 def _read_environment(kind: type[E], **flags: Any) -> E:
     try:
         return kind(**flags)
@@ -106,6 +104,8 @@ def _read_environment(kind: type[E], **flags: Any) -> E:
         problem = f"TWOPOOL_{str(first['loc'][0]).upper()}: {first['msg']}"
     except UnicodeDecodeError:
         problem = ".env: not UTF-8; save it with that encoding"
+    except RecursionError:
+        problem = "a TWOPOOL_ variable is nested too deeply"
     except (SettingsError, OSError) as error:
         problem = f"the environment or .env cannot be read: {error}"
     raise ConfigError(problem)

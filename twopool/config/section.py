@@ -14,6 +14,8 @@ from twopool.errors import ConfigError
 _brief = reprlib.Repr()
 _brief.maxstring = 80
 
+_MOST_CHOICES = 40
+
 _PLAINER = {
     "model_type": "should be a table, such as { key = value }",
     "dict_type": "should be a table",
@@ -26,8 +28,12 @@ class BadSetting(ConfigError):
 
     def __init__(self, path: Iterable[str | int], problem: str) -> None:
         self.path, self.problem = tuple(path), problem
-        keys = (key if str(key).isprintable() else repr(key) for key in self.path)
-        super().__init__(".".join(map(str, keys)) + problem)
+        super().__init__(".".join(map(_shown, self.path)) + problem)
+
+
+def _shown(key: str | int) -> str:
+    text = str(key)
+    return text if text.isprintable() and len(text) <= _brief.maxstring else _brief.repr(text)
 
 
 class Section(BaseModel):
@@ -49,7 +55,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     if nearest := difflib.get_close_matches(word.lower()[:80], known, n=1):
         return f"did you mean {nearest[0]!r}?"
-    return f"choose from {', '.join(known)}"
+    more = ", ..." if len(known) > _MOST_CHOICES else ""
+    return f"choose from {', '.join(known[:_MOST_CHOICES])}{more}"
 
 
 def _suggest_key(key: str, fields: Mapping[str, FieldInfo]) -> str:

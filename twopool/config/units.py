@@ -8,11 +8,18 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from twopool.errors import LONGEST_WAIT, ConfigError
 
-_UNITS = {"d": 86400.0, "h": 3600.0, "ms": 0.001, "m": 60.0, "s": 1.0}
+_SPELLINGS = {
+    86400.0: "d day days",
+    3600.0: "h hr hrs hour hours",
+    60.0: "m min mins minute minutes",
+    1.0: "s sec secs second seconds",
+    0.001: "ms millisecond milliseconds",
+}
+_UNITS = {unit: seconds for seconds, units in _SPELLINGS.items() for unit in units.split()}
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,20})?"
-_PART = rf"({_NUMBER}) ?({'|'.join(_UNITS)})"
+_PART = rf"({_NUMBER}) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))})"
 _DURATION = rf"^(?:{_NUMBER}|(?:{_PART} ?)+)$"
-_RATE = r"^([1-9][0-9]{0,8}) ?/ ?([0-9a-z.]+)$"
+_RATE = r"^([1-9][0-9]{0,8}) ?/ ?([0-9a-z. ]+)$"
 _HOW_LONG = 'write a duration such as "250ms", "30s" or "1h30m", or a number of seconds'
 
 
@@ -69,8 +76,9 @@ def _rate(value: object) -> Rate:
         value = f"{value.count}/{value.period:f}"
     if isinstance(value, str) and (match := re.match(_RATE, value.strip())):
         count, period = match.groups()
-        return Rate(int(count), _UNITS.get(period) or _duration(period))
-    raise ValueError('write a rate such as "200/s", "30/m" or "5/10s"')
+        if period in _UNITS or re.match(_DURATION, period):
+            return Rate(int(count), _UNITS.get(period) or _duration(period))
+    raise ValueError('write a rate such as "200/s", "30/m" or "5/10s": a whole count, and a time')
 
 
 def _not_bool(value: object) -> object:

@@ -7,11 +7,12 @@ from yarl import URL
 from twopool.errors import ConfigError
 
 _HOST = re.compile(r"[\w.:%-]+")
+_BETWEEN_URLS = re.compile(r"(?<![,;\s])[,;\s]++(?=\w++://)")
 
 
 def parse_urls(text: str) -> tuple[URL, ...]:
-    """A broker's URL, or a cluster's, separated by commas."""
-    parts = re.split(r",\s*(?=amqps?://)", text.strip(), flags=re.IGNORECASE)
+    """A broker's URL, or a cluster's, separated by commas, semicolons or spaces."""
+    parts = _BETWEEN_URLS.split(text.strip().rstrip(",;"))
     urls = tuple(parse_url(part, "the broker's URL", "amqp") for part in parts)
     if len({(url.scheme, vhost(url)) for url in urls}) > 1:
         raise ConfigError("a cluster's URLs should all have the same scheme and vhost")
@@ -32,7 +33,18 @@ def parse_url(text: str, what: str, scheme: str) -> URL:
             return url
     except ValueError:
         pass
-    raise ConfigError(f"{what} should look like {scheme}[s]://USER:PASSWORD@HOST:PORT")
+    form = f"{scheme}[s]://USER:PASSWORD@HOST:PORT"
+    raise ConfigError(f"{what} should look like {form}{_hint(text.strip(), scheme)}")
+
+
+def _hint(text: str, scheme: str) -> str:
+    if text.startswith(("'", '"')):
+        return ", with no quotes around it"
+    if text.startswith(("pyamqp", "librabbitmq")):
+        return ": only Celery knows the scheme that it has"
+    if scheme == "amqp" and re.search("[,;]", text.rpartition("@")[2]):
+        return "; for a cluster, give a whole URL for each node"
+    return ""
 
 
 def vhost(url: URL) -> str:
