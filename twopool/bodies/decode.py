@@ -1,24 +1,24 @@
 """From a body to `message.data`."""
 
 from collections.abc import Callable
-from types import MethodType
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema, from_json, to_json
 
 from twopool.bodies import schemas
 from twopool.bodies.content import NO_PROPERTIES, as_utf8
 from twopool.bodies.numbers import may_lose_digits, parse_exactly
 from twopool.bodies.schemas import Node
-from twopool.errors import ConfigError, InvalidBody
+from twopool.errors import InvalidBody
 
 Decoder = Callable[[bytes, bytes], Any]
 """Takes a body and its delivery's raw properties. Raises `InvalidBody`."""
 
 _FAULTS_SHOWN = 10
 _MOST_FAULTS_READ = 1000
-_LARGE_BODY = 64 << 10
+_LARGE_BODY = 16 << 10
 
 _COLLECTIONS = {"list", "tuple", "set", "frozenset", "deque"}
 _MAPPINGS = {"dict", "frozendict", "ordered-dict", "counter"}
@@ -45,43 +45,30 @@ def decoder_for(body_type: Any) -> Decoder:
     if body_type is bytes:
         return decode_bytes
     title = getattr(body_type, "__name__", str(body_type))
-    schema = schemas.rewrite(_schema_of(body_type), _stop_at_first_fault)
-    validator = _validator(schema)
-    validate = validator.validate_json
-    # Each fault holds its own copy of the JSON around it, so a large body is given only one.
-    validate_large = _validator(_with_one_fault(schema)).validate_json
-    validate_exactly = None
-    if any(node["type"] in _EXACT_NUMBERS for node in schemas.nodes(schema)):
-        validate_exactly = _exact_validator(schema)
+    schema = schemas.rewrite(schemas.of(body_type), _stop_at_first_fault)
+    schema = schemas.rewrite(schema, _accept_own_aliases)
+    has_decimals = any(node["type"] in _EXACT_NUMBERS for node in schemas.nodes(schema))
+    validate = _validator(schema).validate_json
+    validate_large = _validator(schemas.rewrite(schema, _give_up_if_missing)).validate_json
+    validate_parsed = _parsing_first(schema, parse_exactly if has_decimals else from_json)
 
     def decode(body: bytes, properties: bytes) -> Any:
         text = as_utf8(body, properties)
         try:
-            if validate_exactly and may_lose_digits(text):
-                return validate_exactly(text)
-            return validate(text) if len(text) < _LARGE_BODY else validate_large(text)
+            # pydantic's parser rounds a number to a float before any field sees it.
+            if has_decimals and may_lose_digits(text):
+                return validate_parsed(text)
+            if len(text) < _LARGE_BODY:
+                return validate(text)
+            # For each missing field it would copy all the JSON around it. Parsed JSON is shared.
+            with suppress(_FieldMissing):
+                return validate_large(text)
+            return validate_parsed(text)
         except ValidationError as error:
             faults = _name_faults(error)
-        if faults == "body: large":
-            faults = _find_faults(validator, text)
         raise InvalidBody(f"the body is not a valid {title}: {faults}")
 
     return decode
-
-
-def _schema_of(body_type: Any) -> Any:
-    try:
-        adapter = TypeAdapter(body_type)
-        adapter.rebuild(raise_errors=True)  # or an undefined name would fail every message
-    except (PydanticUserError, PydanticUndefinedAnnotation) as error:
-        raise ConfigError(error.message.partition("\n")[0].partition(". ")[0]) from None
-    for node in schemas.nodes(adapter.core_schema):
-        match node:  # pydantic takes such a model's `validate` for a validator of its own
-            case {"function": {"function": MethodType(__self__=type() as model)}}:
-                if any(base.__module__ == "pydantic.v1.main" for base in model.__mro__):
-                    advice = "derive it from pydantic.BaseModel"
-                    raise ConfigError(f"{model.__name__} is a pydantic.v1 model; {advice}")
-    return adapter.core_schema
 
 
 def _validator(schema: Any) -> SchemaValidator:
@@ -93,18 +80,43 @@ def _stop_at_first_fault(node: Node) -> Node:
     return node | {"fail_fast": True} if node["type"] in _COLLECTIONS | _MAPPINGS else node
 
 
-def _with_one_fault(schema: Any) -> Any:
-    return core_schema.custom_error_schema(schema, "large", custom_error_message="invalid")
+def _accept_own_aliases(node: Node) -> Node:
+    """A field is sent under its `serialization_alias`, so it must be found there too."""
+    fields = schemas.fields_of(node)
+    taken = {path[0] for name, field in fields.items() for path in schemas.lookups(name, field)}
+    for name, field in fields.items():
+        if (alias := field.get("serialization_alias", name)) not in (name, *taken):
+            field["validation_alias"] = [*schemas.lookups(name, field), [alias]]
+    return node
 
 
-def _exact_validator(schema: Any) -> Callable[[bytes], Any]:
-    """pydantic's parser rounds a number to a float before any field sees it, so use Python's."""
+class _FieldMissing(BaseException):
+    """Ends a validation at once. As a `BaseException`, it passes through users' validators."""
+
+
+def _give_up_if_missing(node: Node) -> Node:
+    def give_up() -> NoReturn:
+        raise _FieldMissing
+
+    for field in schemas.fields_of(node).values():
+        is_required = field.pop("required", node.get("total", True)) and field.get("init", True)
+        if is_required and field["schema"]["type"] != "default":
+            field["schema"] = core_schema.with_default_schema(
+                field["schema"], default_factory=give_up
+            )
+        if node["type"] == "typed-dict":
+            field["required"] = False
+    return node
+
+
+def _parsing_first(schema: Any, parse: Callable[[str], Any]) -> Callable[[bytes], Any]:
+    """A validator that has `parse` make Python values first, yet keeps to the rules for JSON."""
     parsed = schemas.rewrite(schema, _accept_parsed_json)
-    validator = _validator(core_schema.no_info_before_validator_function(parse_exactly, parsed))
+    validator = _validator(core_schema.no_info_before_validator_function(parse, parsed))
 
     def validate(text: bytes) -> Any:
         decode_json(text)  # for the same limits and errors as any other body
-        return validator.validate_json(to_json(text))  # as a string, to stay in JSON mode
+        return validator.validate_json(to_json(text))  # the whole body, as one JSON string
 
     return validate
 
@@ -113,15 +125,6 @@ def _accept_parsed_json(node: Node) -> Node:
     if node.get("keys_schema", {}).get("type") in ("int", "float", "bool"):
         node["keys_schema"] |= {"strict": False}
     return node | {"strict": False} if node["type"] in _NOT_IN_JSON else node
-
-
-def _find_faults(validator: SchemaValidator, text: bytes) -> str:
-    """Faults in parsed JSON share it, where faults in JSON text would each copy it."""
-    try:
-        validator.validate_python(from_json(text), strict=False)
-    except ValidationError as error:
-        return _name_faults(error)
-    return "a strict field has a value of another type"
 
 
 def _name_faults(error: ValidationError) -> str:

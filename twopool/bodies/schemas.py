@@ -1,7 +1,12 @@
 """Walking pydantic's core schemas, so that what a type needs is decided once."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+
+from twopool.errors import ConfigError
 
 Node = dict[str, Any]
 
@@ -29,6 +34,22 @@ _CHILDREN = frozenset(
 )
 
 
+def of(body_type: Any) -> Any:
+    """Raises `ConfigError`, with the cause, for a type that no body could fit."""
+    try:
+        adapter = TypeAdapter(body_type)
+        adapter.rebuild(raise_errors=True)  # or an undefined name would fail every message
+    except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+        raise ConfigError(error.message.partition("\n")[0].partition(". ")[0]) from None
+    for node in nodes(adapter.core_schema):
+        match node:  # pydantic takes such a model's `validate` for a validator of its own
+            case {"function": {"function": MethodType(__self__=type() as model)}}:
+                if any(base.__module__ == "pydantic.v1.main" for base in model.__mro__):
+                    advice = "derive it from pydantic.BaseModel"
+                    raise ConfigError(f"{model.__name__} is a pydantic.v1 model; {advice}")
+    return adapter.core_schema
+
+
 def rewrite(schema: Any, change: Callable[[Node], Node]) -> Any:
     """A copy of the schema, in which `change` has had each node, the innermost first."""
     if isinstance(schema, list | tuple):
@@ -51,3 +72,24 @@ def nodes(schema: Any) -> list[Node]:
 
     rewrite(schema, note)
     return found
+
+
+def fields_of(node: Node) -> dict[str, Node]:
+    """Those of a model, a typed dict or a dataclass, by name."""
+    if node["type"] == "dataclass-args":
+        return {field["name"]: field for field in node["fields"]}
+    return node["fields"] if node["type"] in ("model-fields", "typed-dict") else {}
+
+
+def lookups(name: str, field: Node) -> list[list[str | int]]:
+    """The paths in a JSON object at which a field is looked for, in order."""
+    alias = field.get("validation_alias", name)
+    if isinstance(alias, str):
+        return [[alias]]
+    return alias if isinstance(alias[0], list) else [alias]
+
+
+def inner_models(schema: Any) -> tuple[type, ...]:
+    """The classes of the models that a model's fields may hold."""
+    models = [node["cls"] for node in nodes(schema) if node["type"] == "model"]
+    return tuple(models[:-1] if schema["type"] == "model" else models)

@@ -1,20 +1,18 @@
 """A key's value as bytes, such that values that differ never give the same ones."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_json
 
 from twopool.bodies.numbers import WrittenFloat
+from twopool.bodies.values import SECRETS, attributes
 from twopool.wire.tables import long_string
 
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
-_SECRETS = (Secret, SecretStr, SecretBytes)
 
 
 class NoKey(LookupError):
@@ -77,13 +75,9 @@ def _encode_float(value: float, is_rounded: Callable[[float], bool]) -> bytes:
 
 def _contents(value: Any) -> Any:
     """All that an object holds. Its JSON could hide some: secrets, and excluded fields."""
-    if isinstance(value, _SECRETS):
+    if isinstance(value, SECRETS):
         return [value.get_secret_value()]
-    if isinstance(value, BaseModel):
-        return vars(value) | (value.model_extra or {}) | (value.__pydantic_private__ or {})
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value
+    return value if (held := attributes(value)) is None else held
 
 
 def _tagged(value: object, encoded: bytes) -> bytes:

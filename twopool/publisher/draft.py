@@ -2,12 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict
+from uuid import UUID
 
-from pydantic_core import PydanticSerializationError, to_json
-
+from twopool.bodies.content import PLAIN, content_of
+from twopool.bodies.encode import JSON, serialize
+from twopool.bodies.values import SECRETS, is_model
 from twopool.clock import Clock
 from twopool.config.section import suggest
 from twopool.envelope import Envelope
@@ -58,13 +60,14 @@ class Draft:
         self._role = QueueRole.PRIMARY
         self._fields: dict[str, bytes] = {}
         self._entries: list[tables.Entry] = []
+        self._serialize: Callable[[object], tuple[bytes, bytes]] = serialize
         if options:
             self._read_schedule(options)
             self._read_properties(options)
 
     def message(self, data: object) -> tuple[str, Sealed]:
         """Its id, and what to send."""
-        return self._message(*_serialize(data))
+        return self._message(*self._serialize(data))
 
     def _message(self, body: bytes, content_type: bytes) -> tuple[str, Sealed]:
         now = self._clock.unix_ms()
@@ -77,7 +80,7 @@ class Draft:
         """Those made in one millisecond differ only in id and body, so most need no sealing."""
         made = None
         for data in items:
-            body, content_type = _serialize(data)
+            body, content_type = self._serialize(data)
             if made != (now := (self._clock.unix_ms(), content_type)):
                 first_id, sealed = self._message(body, content_type)
                 exchange, key, properties, sealed_body = sealed
@@ -118,12 +121,15 @@ class Draft:
             raise ConfigError("give delay= or at=, not both")
         if at is not None and not isinstance(at, datetime):
             raise ConfigError(f"at={at!r}: give a datetime with a time zone")
-        due = self._moment("delay", delay) if at is None else self._moment("at", at)
+        now = self._clock.wall()
+        due = _moment("delay", delay, now) if at is None else _moment("at", at, now)
         if pool not in (None, "primary", "secondary"):
             raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
         if pool == "primary" and due is not None:
             raise ConfigError("a scheduled message runs in the secondary pool")
-        expires = self._moment("expires", options.get("expires"))
+        expires = _moment("expires", options.get("expires"), now)
+        if due is not None and expires is not None and expires <= due:
+            raise ConfigError("it would expire before it is due: expires= counts from now")
         self._headers = self._headers._replace(due=due, expires=expires)
         if due is not None or pool == "secondary":
             self._role = QueueRole.SECONDARY
@@ -131,20 +137,13 @@ class Draft:
                 exchange=self._names.exchange, routing_key=self._route
             )
 
-    def _moment(self, name: str, when: float | timedelta | datetime | None) -> int | None:
-        if when is None:
-            return None
-        if not isinstance(when, datetime):
-            return math.ceil((self._clock.wall() + seconds(name, when)) * 1000)
-        if when.utcoffset() is None:
-            raise ConfigError(f"{name}={when.isoformat()} has no time zone, so it is ambiguous")
-        seconds(name, when.timestamp() - self._clock.wall())
-        return max(math.ceil(when.timestamp() * 1000), 0)
-
     def _read_properties(self, options: Mapping[str, Any]) -> None:
         for name in _TEXT_PROPERTIES:
             if options.get(name) is not None:
                 self._fields[name] = _text(name, options[name], 255)
+        declared = [self._fields.get(name, b"") for name in ("content_type", "content_encoding")]
+        if content_of(*declared) != PLAIN:
+            self._serialize = _serialize_bytes_only
         for name in ("key", "group"):
             if options.get(name) is not None:
                 text: Any = tables.text(_text(name, options[name], LONGEST_TEXT))
@@ -156,21 +155,43 @@ class Draft:
             raise ConfigError(f"headers= cannot be sent: {error}") from None
 
 
+def _moment(name: str, when: float | timedelta | datetime | None, now: float) -> int | None:
+    if when is None:
+        return None
+    if not isinstance(when, datetime):
+        return math.ceil((now + seconds(name, when)) * 1000)
+    if when.utcoffset() is None:
+        raise ConfigError(f"{name}={when.isoformat()} has no time zone, so it is ambiguous")
+    seconds(name, when.timestamp() - now)
+    return max(math.ceil(when.timestamp() * 1000), 0)
+
+
+def _serialize_bytes_only(data: object) -> tuple[bytes, bytes]:
+    body, content_type = serialize(data)
+    if content_type == JSON:
+        raise ConfigError(
+            "data is sent as plain UTF-8, but content_type= or content_encoding= says otherwise: "
+            "encode it yourself, and publish the bytes"
+        )
+    return body, content_type
+
+
 def _new_id() -> bytes:
     return os.urandom(16).hex().encode()
 
 
 def _text(name: str, value: object, longest: int) -> bytes:
-    raw = tables.raw_text(str(value))
+    if not isinstance(value, str | bytes | int | float) and _hides_its_value(value):
+        raise ConfigError(f"{name}= takes text, a number or an id, not a {type(value).__name__}")
+    raw = value if isinstance(value, bytes) else tables.raw_text(str(value))
     if len(raw) > longest:
         raise ConfigError(f"{name}= has {len(raw)} bytes, and the limit is {longest}")
     return raw
 
 
-def _serialize(data: object) -> tuple[bytes, bytes]:
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data), b"application/octet-stream"
-    try:
-        return to_json(data, by_alias=True), b"application/json"
-    except PydanticSerializationError as error:
-        raise ConfigError(f"the data cannot be sent as JSON: {error}") from None
+def _hides_its_value(value: object) -> bool:
+    """The `str` of such a value can be that of another, and their messages would then fold."""
+    if isinstance(value, tuple):
+        return not value or any(type(part) not in (str, int, UUID) for part in value)
+    has_no_text = type(value).__str__ is object.__str__
+    return has_no_text or isinstance(value, SECRETS) or is_model(type(value))
