@@ -98,8 +98,6 @@ def test_choosing_routes_guesses_a_typo():
         ("timeout = 0", "timeout = 0: should be at least 1ms"),
         ("timeout = nan", "timeout = nan"),
         ("timeout = true", "timeout = True"),
-        ('timeout = "1h"', "timeout = 1h: does not fit ack_timeout = 30m"),
-        ('buffer.max_wait = "15m"', "max_wait = 15m: twice that plus the timeout does not fit"),
         ("buffer.size = 10001", "size = 10001: should be less than or equal to 10000"),
         ("primary.concurrency = true", "concurrency = True: should be a number"),
         ("primary.concurrency = 0", "concurrency = 0"),

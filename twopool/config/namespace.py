@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from twopool.config.route import Route, matching
 from twopool.config.section import BadSetting, Section, suggest
-from twopool.config.units import Duration, format_duration
+from twopool.config.units import Duration
 from twopool.errors import ConfigError
 
 Name = Annotated[
@@ -18,6 +18,8 @@ Name = Annotated[
     ),
 ]
 
+_WAIT_BEFORE_A_LONG_RUN = 300.0
+
 
 class Config(Section):
     """twopool's routes, and the namespace that their queues share."""
@@ -25,7 +27,7 @@ class Config(Section):
     namespace: Name
     """The exchange that producers publish to, and the start of every queue's name."""
     ack_timeout: Duration = 1800.0
-    """The broker's consumer_timeout. This states it, and does not change it."""
+    """The broker's consumer_timeout. From RabbitMQ 4.3, a worker asks for what it needs."""
     defaults: Route = Field(default=Route(), repr=False)
     """Settings for every route. A route's own keys win, key by key."""
     routes: dict[Name, Route]
@@ -55,21 +57,8 @@ class Config(Section):
         if "delay" in self.routes:
             raise BadSetting(["routes", "delay"], ": the delay ladder uses that name")
         for name, route in self.routes.items():
-            self._check_waits(name, route)
             self._check_binds(name, route)
         return self
-
-    def _check_waits(self, name: str, route: Route) -> None:
-        advice = (
-            f"does not fit ack_timeout = {format_duration(self.ack_timeout)}; "
-            "lower it, or raise both the broker's consumer_timeout and ack_timeout"
-        )
-        if self.hold_limit(route) <= 0:
-            problem = f" = {format_duration(route.timeout)}: {advice}"
-            raise BadSetting(["routes", name, "timeout"], problem)
-        if route.buffer and route.buffer.max_wait > self.hold_limit(route):
-            problem = f" = {format_duration(route.buffer.max_wait)}: twice that plus the timeout"
-            raise BadSetting(["routes", name, "buffer", "max_wait"], f"{problem} {advice}")
 
     def _check_binds(self, name: str, route: Route) -> None:
         for bind in route.bind:
@@ -85,7 +74,14 @@ class Config(Section):
 
     def hold_limit(self, route: Route) -> float:
         """The longest that a message may wait inside a worker before its run begins."""
-        return (self.ack_timeout - route.timeout) / 2
+        return (self.longest_hold(route) - route.timeout) / 2
+
+    def longest_hold(self, route: Route) -> float:
+        """The longest that a delivery may stay unacknowledged: `ack_timeout`, if the route fits."""
+        buffered = route.buffer.max_wait if route.buffer else 0
+        if route.timeout < self.ack_timeout and route.timeout + 2 * buffered <= self.ack_timeout:
+            return self.ack_timeout
+        return route.timeout + 2 * max(buffered, _WAIT_BEFORE_A_LONG_RUN)
 
     def only(self, route_names: Iterable[str]) -> "Config":
         return Config(**dict(self, routes={name: self.route(name) for name in route_names}))
