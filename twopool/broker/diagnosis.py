@@ -6,6 +6,7 @@ import ssl
 from aiormq import AuthenticationError
 from yarl import URL
 
+from twopool.broker import tls
 from twopool.broker.dial import CONNECT_TIMEOUT
 from twopool.config import describe
 from twopool.errors import AccessRefused, Unavailable
@@ -17,14 +18,15 @@ def diagnose(url: URL, closed: Closed | None, error: BaseException) -> Unavailab
     cause = error.__cause__ or error
     if closed and closed.code == 403:
         return AccessRefused(f"{broker} refused the login: check the user and the password")
-    if closed and closed.code == 530:
+    # A limit on connections has the same code, and passes.
+    if closed and closed.code == 530 and "connection limit" not in closed.text:
         return AccessRefused(f"{broker} refused the vhost: {closed.text}")
     if isinstance(error, AuthenticationError):
         return AccessRefused(f"{broker} does not offer the login mechanism in the URL's auth=")
+    if refusal := tls.refusal(broker, cause):
+        return AccessRefused(refusal)
     if isinstance(cause, ssl.SSLError):
-        return _tls_fault(broker, cause)
-    if isinstance(cause, FileNotFoundError):
-        return AccessRefused(f"a certificate file named in the URL of {broker} does not exist")
+        return Unavailable(f"TLS with {broker} failed: is that a TLS port? {cause}")
     if isinstance(error, TimeoutError):
         why = f"no answer in {CONNECT_TIMEOUT} s"
     elif closed:
@@ -34,13 +36,3 @@ def diagnose(url: URL, closed: Closed | None, error: BaseException) -> Unavailab
     else:
         why = str(cause) or type(cause).__name__
     return Unavailable(f"cannot reach {broker}{' over TLS' * (url.scheme == 'amqps')}: {why}")
-
-
-def _tls_fault(broker: str, error: ssl.SSLError) -> Unavailable:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return AccessRefused(f"the certificate of {broker} is not trusted: {error.verify_message}")
-    if "[X509" in str(error) or "PEM lib" in str(error):
-        return AccessRefused(f"a certificate file named in the URL of {broker} is not usable")
-    if "CERTIFICATE" in str(error):
-        return AccessRefused(f"{broker} wants a client certificate: check certfile and keyfile")
-    return Unavailable(f"TLS with {broker} failed: is that a TLS port? {error}")

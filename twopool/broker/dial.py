@@ -8,6 +8,8 @@ from concurrent.futures import Future
 
 from yarl import URL
 
+from twopool.broker.tls import verifying_context
+
 CONNECT_TIMEOUT = 5
 
 _Dialled = tuple[socket.socket, ssl.SSLContext | None]
@@ -24,7 +26,7 @@ async def dial(url: URL) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
 
 def open_socket(url: URL) -> _Dialled:
     """It blocks. The caller starts TLS, if there is a context."""
-    context = None if url.scheme == "amqp" else _verifying_context(url)
+    context = None if url.scheme == "amqp" else verifying_context(url)
     return socket.create_connection((url.host, url.port or 0), CONNECT_TIMEOUT), context
 
 
@@ -34,11 +36,3 @@ def _connect(url: URL, result: Future[_Dialled]) -> None:
             result.set_result(open_socket(url))
         except Exception as error:
             result.set_exception(error)
-
-
-def _verifying_context(url: URL) -> ssl.SSLContext:
-    files = url.query
-    context = ssl.create_default_context(cafile=files.get("cafile"), capath=files.get("capath"))
-    if "certfile" in files:
-        context.load_cert_chain(files["certfile"], files.get("keyfile"))
-    return context

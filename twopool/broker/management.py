@@ -2,7 +2,6 @@
 
 import base64
 import json
-import ssl
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -11,6 +10,7 @@ from urllib.parse import quote
 
 from yarl import URL
 
+from twopool.broker import tls
 from twopool.config import Settings, vhost
 from twopool.config.urls import parse_url
 from twopool.errors import Unavailable
@@ -81,7 +81,8 @@ class Management:
             try:
                 return _fetch(url, "/".join(quote(part, safe="") for part in path) + query)
             except (OSError, HTTPException, ValueError) as error:
-                problem = f"the management API at {url.host}:{url.port} is of no use: {error}"
+                api = f"the management API at {url.host}:{url.port}"
+                problem = tls.refusal(api, error) or f"{api} is of no use: {error}"
         raise NoManagement(problem)
 
 
@@ -114,7 +115,7 @@ def _connect(url: URL) -> HTTPConnection:
     host = str(url.raw_host)
     http = HTTPConnection(host, url.port, timeout=CONNECT_SECONDS)
     if url.scheme == "https":
-        context = ssl.create_default_context(cafile=url.query.get("cafile"))
+        context = tls.verifying_context(url)
         http = HTTPSConnection(host, url.port, timeout=CONNECT_SECONDS, context=context)
     http.connect()
     return http
