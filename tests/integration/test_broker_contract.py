@@ -311,3 +311,35 @@ async def test_a_session_knows_when_it_last_heard_from_the_broker(rig):
     before = time.monotonic()
     await rig.queue("q")
     assert before <= rig.session.heard_at <= time.monotonic()
+
+
+async def test_what_many_replaced_consumers_held_comes_back_in_order(rig, address):
+    await rig.queue("q")
+    bodies = [str(number) for number in range(40)]
+    await rig.send("q", *bodies)
+    reader = await rig.read("q", prefetch=2)
+    for count in range(2, 24, 2):
+        await reader.take(count)
+        await reader.subscription.set_prefetch(2)
+    await reader.take(24)
+    await reader.subscription.close()
+    if address:  # RabbitMQ confirms the close before it tells the queue
+        with Client(address) as client:
+            await soon(lambda: client.count("q") == 40)
+    assert await (await rig.read("q")).bodies(40) == bodies
+
+
+async def test_a_pause_at_full_speed_returns_nothing_and_keeps_the_order(rig):
+    await rig.queue("q")
+    bodies = [str(number) for number in range(1000)]
+    await asyncio.gather(*(rig.send("q", body) for body in bodies))
+    reader = await rig.read("q", prefetch=100)
+    for count in range(100, 900, 200):
+        for delivery in (await reader.take(count))[-100:]:
+            reader.subscription.ack(delivery.tag)
+        await asyncio.sleep(0)
+        await reader.subscription.set_prefetch(0)
+        await reader.subscription.set_prefetch(100)
+    await reader.subscription.set_prefetch(1000)
+    assert await reader.bodies(1000) == bodies
+    assert not any(delivery.redelivered for delivery in reader.got)

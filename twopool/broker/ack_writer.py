@@ -13,13 +13,18 @@ LINGER = 0.005
 
 
 class AckWriter:
-    def __init__(self, acks: Acks, write: Callable[[bytes], None]) -> None:
+    """Collects a channel's acks, and tells `on_written` of each lot."""
+
+    def __init__(
+        self, acks: Acks, write: Callable[[bytes], None], on_written: Callable[[list[int]], None]
+    ) -> None:
         self.waiting: list[int] = []
         self.written = 0  # frames
         self.written_at = -math.inf
         self._loop = asyncio.get_running_loop()
         self._acks = acks
         self._write = write
+        self._on_written = on_written
         self._worth_a_write = 1
         self._is_paused = False
 
@@ -32,11 +37,12 @@ class AckWriter:
 
     def flush(self) -> None:
         if self.waiting and not self._is_paused:
-            frames = self._acks.ack(self.waiting)
-            self.waiting = []
+            tags, self.waiting = self.waiting, []
+            frames = self._acks.ack(tags)
             self.written += len(frames)
             self.written_at = self._loop.time()
             self._write(b"".join(frames))
+            self._on_written(tags)
 
     @contextmanager
     def paused(self, next_prefetch: int) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -24,6 +25,10 @@ from twopool.wire.frames import FRAME_MAX
 HEARTBEAT = 7  # aiormq gives up on a silent peer after 3.5 periods and 3 s: within 30 s
 REQUEST_TIMEOUT = 30
 CLOSE_TIMEOUT = 1
+
+# When a quorum queue does not answer within 250 ms, the broker says that it is empty.
+DOUBTFUL_AFTER = 0.2
+COUNT_TRIES = 80
 
 # aiormq takes this long to wind up a refused channel, and logs an error if the loop ends first.
 _CLEANUP_TURNS = 12
@@ -50,10 +55,15 @@ class Connection:
     def __init__(self, url: URL, transport: MessageTransport, client: AbstractConnection) -> None:
         self.url = url
         self.transport = transport
-        self.is_clustered = False  # as far as the list of URLs tells
+        self.is_closing = False  # at our own wish
+        version = str(client.server_properties.get("version"))
+        self.version = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        self.takes_consumer_timeout = self.version >= (4, 3)
         self.round_trip = math.inf  # seconds, the least that opening a channel took
         self.frame_max = client.connection_tune.frame_max or 2**31
         self._client = client
+        self._spare: list[AbstractChannel] = []
+        transport.longest_gap = 1.5 * (client.connection_tune.heartbeat or math.inf)
         # aiormq would reuse a closed channel's number at once, maybe before the broker frees it.
         self._numbers = itertools.cycle(range(1, (client.connection_tune.channel_max or 2047) + 1))
         client.closing.add_done_callback(lambda _: transport.abort("the broker went silent"))
@@ -110,6 +120,31 @@ class Connection:
                 raise Unavailable(f"lost {describe(self.url)}: {self.transport.closed.text}")
         raise Unavailable("the broker's channel_max allows no more channels")
 
+    @asynccontextmanager
+    async def request_channel(self) -> AsyncIterator[AbstractChannel]:
+        """A refusal closes it, so no one else uses it meanwhile."""
+        channel = self._spare.pop() if self._spare else await self.channel()
+        async with self.requests():
+            yield channel
+        if self._spare:
+            await self.close_channel(channel)
+        else:
+            self._spare.append(channel)
+
+    async def count(self, queue: str) -> tuple[int, int]:
+        """Ready messages and consumers. It asks again while the queue is too busy to answer."""
+        for _ in range(COUNT_TRIES):
+            began = time.monotonic()
+            counts = await self.ask_count(queue)
+            if any(counts) or time.monotonic() - began < self.round_trip + DOUBTFUL_AFTER:
+                return counts
+        raise Unavailable(f"queue {queue} is too busy to count its messages")
+
+    async def ask_count(self, queue: str) -> tuple[int, int]:
+        async with self.request_channel() as channel:
+            reply = await channel.queue_declare(queue, passive=True)
+        return reply.message_count or 0, reply.consumer_count or 0
+
     async def close_channel(self, channel: AbstractChannel) -> None:
         self.transport.listeners.pop(channel.number, None)
         with suppress(BrokerError):
@@ -118,6 +153,7 @@ class Connection:
 
     async def close(self) -> None:
         """A blocked or silent broker never answers, so the socket is cut at a deadline."""
+        self.is_closing = True
         closing = asyncio.create_task(self._client.close())
         try:
             await asyncio.wait([closing], timeout=CLOSE_TIMEOUT)

@@ -1,7 +1,7 @@
 """All that the runtime and the publisher ask of a broker. The test harness stands in here."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,13 +37,21 @@ class Admin(Protocol):
 
     async def declare(self, item: Exchange | Queue | Binding) -> None: ...
 
-    async def has_exchange(self, name: str) -> bool: ...
+    async def has_exchange(self, name: str) -> bool:
+        """From RabbitMQ 4.2.6, asking takes a permission on the name, or raises `Rejected` 403."""
 
     async def has_queue(self, name: str) -> bool: ...
 
+    async def takes_consumer_timeout(self) -> bool:
+        """Whether the broker grants a subscription's `longest_hold`."""
+
 
 class Subscription(Protocol):
-    """One queue, read on a channel of its own."""
+    """One queue, read on a channel of its own.
+
+    The receiver gets its deliveries in order, and never has more than 64 MiB of them unsettled.
+    What the broker sends beyond that waits on disk until there is room.
+    """
 
     @property
     def ended(self) -> asyncio.Future[str]:
@@ -51,19 +59,33 @@ class Subscription(Protocol):
 
     @property
     def held(self) -> int:
-        """How many deliveries are not settled yet."""
+        """How many deliveries are not settled yet, those on disk included."""
+
+    @property
+    def spooled(self) -> int:
+        """How many wait on disk. They reach the receiver even while the prefetch is 0."""
+
+    @property
+    def waited(self) -> float:
+        """How many seconds the deliveries that the receiver got last had spent on disk."""
 
     async def set_prefetch(self, count: int) -> None:
         """Start consuming, or change the prefetch; 0 pauses. Held deliveries stay held."""
 
     async def backlog(self) -> int:
-        """How many messages are ready in its queue. Raises `Unavailable` rather than guess 0."""
+        """How many messages are ready in its queue. Raises `Unavailable` rather than guess 0.
+
+        While paused it consumes for a moment to prove a 0, which may bring one delivery.
+        """
 
     def ack(self, tag: int) -> None:
         """Does nothing once the subscription has ended."""
 
     def nack(self, tag: int, *, requeue: bool) -> None:
         """Unless it is requeued, the broker moves it one queue towards the parked one."""
+
+    def forget(self, tags: Iterable[int]) -> None:
+        """These stay unacknowledged, but their bytes were dropped, and leave room for others."""
 
     def has_stranded(self, tag: int) -> bool:
         """Whether it has ended, and the broker may not deliver this one again soon."""
@@ -110,8 +132,20 @@ class Session(Admin, Protocol):
     async def connect(self) -> None:
         """Try each address once, and raise `Unavailable` if none answers."""
 
-    async def subscribe(self, queue: str, receiver: Receiver) -> Subscription:
-        """Deliveries begin with the first `set_prefetch`."""
+    async def subscribe(
+        self,
+        queue: str,
+        receiver: Receiver,
+        *,
+        longest_hold: float | None = None,
+        at_least: int = 1,
+    ) -> Subscription:
+        """Deliveries begin with the first `set_prefetch`.
+
+        A delivery may stay unacknowledged for `longest_hold` seconds, if the broker can be asked
+        for that. If it ends the subscription sooner, the cause says what to set. The receiver may
+        hold `at_least` so many deliveries, whatever their size.
+        """
 
     async def try_lock(self, name: str) -> Lock | None:
         """None if another connection holds it. Asking again gives the same lock, until it is lost.

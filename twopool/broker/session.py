@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
@@ -13,19 +12,19 @@ from yarl import URL
 
 from twopool.broker.backoff import keep_trying, log
 from twopool.broker.connection import Connection
+from twopool.broker.inbox import Inbox
 from twopool.broker.lock import RabbitLock
 from twopool.broker.port import Binding, Exchange, Queue, Receiver
 from twopool.broker.subscription import RabbitSubscription
 from twopool.config import describe
 from twopool.errors import AccessRefused, Rejected, Unavailable
 
-# When a quorum queue does not answer within 250 ms, the broker says that it is empty.
-DOUBTFUL_AFTER = 0.2
-COUNT_TRIES = 80
-
 
 class RabbitSession:
-    """A `patient` one waits for a lost broker to return. Any other raises `Unavailable`."""
+    """A `patient` one waits for a lost broker to return. Any other raises `Unavailable`.
+
+    Both raise `AccessRefused`, which waiting does not mend.
+    """
 
     def __init__(self, urls: Sequence[URL], name: str, *, patient: bool = False) -> None:
         self.reconnects = 0
@@ -34,7 +33,6 @@ class RabbitSession:
         self._patient = patient
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
-        self._spare: list[AbstractChannel] = []
         self._locks: dict[str, RabbitLock] = {}
         self._locking = asyncio.Lock()
 
@@ -76,23 +74,15 @@ class RabbitSession:
             if self._connection is not None:
                 self.reconnects += 1
                 log.info("reconnected to %s (%s)", describe(connection.url), self._name)
-            self._spare.clear()
-            connection.is_clustered = len(self._urls) > 1
             return connection
-        refused = all(isinstance(fault, AccessRefused) for fault in faults)
+        # Else one node that stays down would keep a patient session trying an old password.
+        refused = (any if self._patient else all)(isinstance(f, AccessRefused) for f in faults)
         raise (AccessRefused if refused else Unavailable)("; ".join(sorted(map(str, faults))))
 
     @asynccontextmanager
     async def channel(self) -> AsyncIterator[AbstractChannel]:
-        """A channel for requests. A refusal closes it, so no one else uses it meanwhile."""
-        connection = await self.connection()
-        channel = self._spare.pop() if self._spare else await connection.channel()
-        async with connection.requests():
+        async with (await self.connection()).request_channel() as channel:
             yield channel
-        if self._spare or connection is not self._connection:
-            await connection.close_channel(channel)
-        else:
-            self._spare.append(channel)
 
     async def declare(self, item: Exchange | Queue | Binding) -> None:
         async with self.channel() as channel:
@@ -114,26 +104,26 @@ class RabbitSession:
         return await _found(look())
 
     async def has_queue(self, name: str) -> bool:
-        return await _found(self._ask_count(name))
+        return await _found((await self.connection()).ask_count(name))
 
     async def count(self, queue: str) -> tuple[int, int]:
         """Ready messages and consumers. A queue with no leader has 0, so 0 proves nothing."""
-        for _ in range(COUNT_TRIES):
-            connection, began = await self.connection(), time.monotonic()
-            counts = await self._ask_count(queue)
-            if any(counts) or time.monotonic() - began < connection.round_trip + DOUBTFUL_AFTER:
-                return counts
-        raise Unavailable(f"queue {queue} is too busy to count its messages")
+        return await (await self.connection()).count(queue)
 
-    async def _ask_count(self, queue: str) -> tuple[int, int]:
-        async with self.channel() as channel:
-            reply = await channel.queue_declare(queue, passive=True)
-        return reply.message_count or 0, reply.consumer_count or 0
+    async def takes_consumer_timeout(self) -> bool:
+        return (await self.connection()).takes_consumer_timeout
 
-    async def subscribe(self, queue: str, receiver: Receiver) -> RabbitSubscription:
-        connection = await self.connection()
+    async def subscribe(
+        self,
+        queue: str,
+        receiver: Receiver,
+        *,
+        longest_hold: float | None = None,
+        at_least: int = 1,
+    ) -> RabbitSubscription:
+        connection, inbox = await self.connection(), Inbox(receiver, at_least)
         channel = await connection.channel()
-        return RabbitSubscription(connection, channel, queue, receiver, self.count)
+        return RabbitSubscription(connection, channel, queue, inbox, longest_hold, self.count)
 
     async def try_lock(self, name: str) -> RabbitLock | None:
         async with self._locking:

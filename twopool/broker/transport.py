@@ -17,6 +17,8 @@ from twopool.wire import frames
 from twopool.wire.frames import Blocked, Closed, Delivery, Signal
 from twopool.wire.tables import Malformed
 
+CATCH_UP = 1  # seconds to read what piled up in the socket, and to find its end if it has one
+
 
 class Listener(Protocol):
     """The owner of one channel's messages."""
@@ -31,11 +33,18 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
     def __init__(self) -> None:
         self.listeners: dict[int, Listener] = {}
         self.closed: Closed | None = None
-        self.heard_at = -math.inf
+        self.longest_gap = math.inf  # between reads, while heartbeats flow
+        self._read_at = self._before_gap = self._gap_ended = -math.inf
         self._splitter = frames.Splitter()
         self._socket: asyncio.WriteTransport | None = None
         self._client = asyncio.Protocol()
         self._client_fed = 0.0
+
+    @property
+    def heard_at(self) -> float:
+        """After this process was paused, the first bytes that it reads may be of any age."""
+        is_stale = time.monotonic() - self._gap_ended < CATCH_UP
+        return self._before_gap if is_stale else self._read_at
 
     async def create(
         self, url: URL, **kwargs: Any
@@ -62,7 +71,10 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
             self._socket.abort()
 
     def data_received(self, data: bytes) -> None:
-        now = self.heard_at = time.monotonic()
+        now = time.monotonic()
+        if now - self._read_at > self.longest_gap:
+            self._before_gap, self._gap_ended = self._read_at, now
+        self._read_at = now
         try:
             lifted = self._splitter.feed(data)
         except Malformed as error:

@@ -1,8 +1,10 @@
 """Declaring what is missing, as a worker does when it starts or repairs. Nothing is deleted."""
 
+from collections.abc import Awaitable
+
 from twopool.broker.port import Admin, Binding, Queue
 from twopool.config import Route
-from twopool.errors import TopologyError
+from twopool.errors import Rejected, TopologyError
 from twopool.headers import QueueRole
 from twopool.topology import plan
 from twopool.topology.conflict import declare_or_compare
@@ -54,16 +56,34 @@ async def demote_after_in_force(
 
 
 async def is_migrating(admin: Admin, names: Names, route: str) -> bool:
-    return await admin.has_exchange(names.marker(route))
+    """False also for a user who may not look. A migration stops when it meets a consumer."""
+    return await if_permitted(admin.has_exchange(names.marker(route))) is True
+
+
+async def if_permitted(lookup: Awaitable[bool]) -> bool | None:
+    """None if the user may not ask, as from RabbitMQ 4.2.6 without a permission on the name."""
+    try:
+        return await lookup
+    except Rejected as refusal:
+        if refusal.code != 403:
+            raise
+        return None
 
 
 async def _subscribe(admin: Admin, route: str, bindings: list[Binding]) -> None:
-    missing = set()
+    """One binding that cannot be made does not keep the route from its others."""
+    missing, problems = set(), []
     for binding in bindings:
-        if await admin.has_exchange(binding.exchange):
-            await admin.declare(binding)
-        else:
+        if await if_permitted(admin.has_exchange(binding.exchange)) is False:
             missing.add(binding.exchange)
+            continue
+        try:
+            await admin.declare(binding)
+        except Rejected as refusal:
+            if refusal.code == 403:
+                raise
+            problems.append(f"cannot bind {binding.exchange} with key {binding.key!r}: {refusal}")
     if missing:
-        exchanges = ", ".join(sorted(missing))
-        raise NotReady(f"route {route} binds an exchange that does not exist yet: {exchanges}")
+        problems.append(f"binds an exchange that does not exist yet: {', '.join(sorted(missing))}")
+    if problems:
+        raise NotReady(f"route {route} {'; and '.join(problems)}")

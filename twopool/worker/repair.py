@@ -2,17 +2,27 @@
 
 import asyncio
 import logging
+import math
+from collections.abc import Iterable
 from contextlib import suppress
 
 from twopool.broker.port import Admin
-from twopool.config import Config
-from twopool.errors import BrokerError, Rejected, TopologyError, TwopoolError
+from twopool.config import Config, format_duration
+from twopool.errors import (
+    AccessRefused,
+    BrokerError,
+    ConfigError,
+    Rejected,
+    TopologyError,
+    TwopoolError,
+)
 from twopool.headers import QueueRole
 from twopool.topology.declare import (
     NotReady,
     demote_after_in_force,
     ensure_route,
     ensure_shared,
+    if_permitted,
     is_migrating,
 )
 from twopool.topology.names import Names
@@ -20,6 +30,8 @@ from twopool.topology.names import Names
 log = logging.getLogger("twopool.worker")
 
 SHORTEST_GAP, LONGEST_GAP = 1, 5
+
+_Faults = type[TwopoolError] | tuple[type[TwopoolError], ...]
 
 
 class TopologyRepair:
@@ -38,6 +50,7 @@ class TopologyRepair:
 
     async def start(self) -> None:
         """Raises on what waiting cannot mend."""
+        await self._check_holds()
         if not self._declare:
             await self._verify()
             return
@@ -45,12 +58,14 @@ class TopologyRepair:
             await ensure_shared(self._admin, self._names)
             for name in self._config.routes:
                 await self._ensure(name, tolerated=NotReady)
+        except AccessRefused:
+            raise
         except BrokerError as fault:
             if isinstance(fault, Rejected) and fault.code == 403:
                 advice = "declare as another user, and run with --no-declare"
                 raise Rejected(f"{fault}: {advice}", 403) from None
-            for name in self._config.routes:  # such as a race with another worker's declaring
-                self.request(name)
+            # Such as a race with another worker's declaring.
+            self._failed(self._config.routes, fault)
 
     def request(self, route: str, fault: str | None = None) -> None:
         """Something of this route, or of the ladder, may be missing."""
@@ -79,18 +94,30 @@ class TopologyRepair:
                     await self._requested.wait()
             self._requested.clear()
             suspected, self._suspected = self._suspected, set()
-            try:
-                if suspected:
-                    await ensure_shared(self._admin, self._names)
-                for name in suspected.union(self.unready):
-                    await self._ensure(name, tolerated=TopologyError)
-            except TwopoolError as fault:
-                self._warn(f"cannot repair the topology: {fault}")
-                for name in suspected:
-                    self.request(name)
+            await self._repair(suspected)
             await asyncio.sleep(SHORTEST_GAP)
 
-    async def _ensure(self, name: str, tolerated: type[TopologyError]) -> None:
+    async def _repair(self, suspected: set[str]) -> None:
+        """A route that cannot be repaired is unready, and holds up no other."""
+        left = suspected.union(self.unready)
+        try:
+            if suspected:
+                await ensure_shared(self._admin, self._names)
+            for name in sorted(left):
+                await self._ensure(name, tolerated=(TopologyError, Rejected))
+                left.remove(name)
+        except AccessRefused:
+            raise
+        except TwopoolError as fault:
+            self._failed(left, fault)
+
+    def _failed(self, routes: Iterable[str], fault: TwopoolError) -> None:
+        self._warn(reason := f"cannot repair the topology: {fault}")
+        for name in routes:
+            self.unready[name] = reason
+            self.request(name)
+
+    async def _ensure(self, name: str, tolerated: _Faults) -> None:
         about = (self._admin, self._names, name, self._config.routes[name])
         try:
             warnings = await ensure_route(*about)
@@ -103,12 +130,26 @@ class TopologyRepair:
         else:
             self.unready.pop(name, None)
 
+    async def _check_holds(self) -> None:
+        """A broker that took a running message back would have it run twice at once."""
+        stated = self._config.ack_timeout
+        for name, route in self._config.routes.items():
+            needed = self._config.longest_hold(route)
+            if needed > stated and not await self._admin.takes_consumer_timeout():
+                raise ConfigError(
+                    f"route {name} may hold a message for {format_duration(needed)}, but before "
+                    f"4.3 RabbitMQ takes it back after its consumer_timeout, which ack_timeout "
+                    f"says is {format_duration(stated)}. Set consumer_timeout = "
+                    f"{math.ceil(needed * 1000)} in rabbitmq.conf, and then ack_timeout = "
+                    f'"{format_duration(needed)}" in twopool.toml; or lower the timeout'
+                )
+
     async def _verify(self) -> None:
         for name in self._config.routes:
             if await is_migrating(self._admin, self._names, name):
                 continue
             for queue in (self._names.queue(name, role) for role in QueueRole):
-                if not await self._admin.has_queue(queue):
+                if await if_permitted(self._admin.has_queue(queue)) is False:
                     raise TopologyError(f"queue {queue} does not exist: run `twopool declare`")
 
     def _warn(self, text: str) -> None:

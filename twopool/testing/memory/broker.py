@@ -89,7 +89,17 @@ class MemorySession:
     async def has_queue(self, name: str) -> bool:
         return name in self._broker.queues
 
-    async def subscribe(self, queue: str, receiver: Receiver) -> MemorySubscription:
+    async def takes_consumer_timeout(self) -> bool:
+        return True  # it never takes a delivery back
+
+    async def subscribe(
+        self,
+        queue: str,
+        receiver: Receiver,
+        *,
+        longest_hold: float | None = None,
+        at_least: int = 1,
+    ) -> MemorySubscription:
         await self._broker.may_consume.wait()
         self._subscriptions.append(MemorySubscription(self._broker.queues[queue], receiver))
         return self._subscriptions[-1]

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from twopool.broker.port import Queue, Receiver
@@ -85,6 +85,11 @@ class MemoryQueue:
 
 
 class MemorySubscription:
+    """It has no byte limit, since the queue itself is in this process's memory."""
+
+    spooled = 0
+    waited = 0.0
+
     def __init__(self, queue: MemoryQueue, receiver: Receiver) -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()
@@ -123,6 +128,9 @@ class MemorySubscription:
 
     def ack(self, tag: int) -> None:
         self._settle(tag)
+
+    def forget(self, tags: Iterable[int]) -> None:
+        """No bytes are counted."""
 
     def has_stranded(self, tag: int) -> bool:
         return False  # only a cluster strands deliveries
