@@ -52,7 +52,12 @@ class Feed:
             self._on_deliveries(self._role, subscription, deliveries)
 
         await self._site.shared.upkeep.check_may_consume(self._site.name)
-        subscription = await self._site.session.subscribe(self._queue, receive)
+        subscription = await self._site.session.subscribe(
+            self._queue,
+            receive,
+            longest_hold=self._site.route.timeout + 2 * self._site.hold_limit,
+            at_least=self._site.concurrency + 1,
+        )
         subscription.ended.add_done_callback(self._ended)
         self._subscription = subscription
         try:
