@@ -121,6 +121,14 @@ def redis_url(redis_server):
     return redis_server.url
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support.postgres import Postgres  # it loads a driver that few tests need
+
+    with Postgres() as server:
+        yield server
+
+
 @pytest.fixture
 def write(tmp_path):
     """`write(name, text)` puts dedented text in the test's working folder."""

@@ -5,20 +5,28 @@ import os
 import sys
 import traceback
 from types import ModuleType
+from typing import TypeVar
 
 from twopool.app import App
 from twopool.errors import ConfigError, TwopoolError
 
+T = TypeVar("T")
+
 
 def load_app(target: str) -> App:
+    return load_target(target, App, "app")
+
+
+def load_target(target: str, kind: type[T], default: str) -> T:
     path, _, name = target.partition(":")
-    module, name = _import(_module_name(path)), name or "app"
-    app = getattr(module, name, None)
-    if not isinstance(app, App):
-        others = [key for key, value in vars(module).items() if isinstance(value, App)]
+    module, name = _import(_module_name(path)), name or default
+    found = getattr(module, name, None)
+    if not isinstance(found, kind):
+        others = [key for key, value in vars(module).items() if isinstance(value, kind)]
         hint = f"; did you mean {others[0]!r}?" if others else ""
-        raise ConfigError(f"module {module.__name__} has no twopool App named {name!r}{hint}")
-    return app
+        wanted = f"twopool {kind.__name__} named {name!r}"
+        raise ConfigError(f"module {module.__name__} has no {wanted}{hint}")
+    return found
 
 
 def _module_name(path: str) -> str:

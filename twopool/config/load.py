@@ -36,6 +36,7 @@ class Settings(_Environment):
     config: Path = Path("twopool.toml")
     management_url: SecretStr | None = None
     dedup_url: SecretStr | None = None
+    outbox_url: SecretStr | None = None
 
     @property
     def urls(self) -> tuple[URL, ...]:
