@@ -1,5 +1,6 @@
 """A message, as a handler sees it."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Generic
 
@@ -25,6 +26,7 @@ class Message(Generic[T_co]):
     """What `fail` was given."""
 
     _data: Any = ...
+    _stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
 
     def __init__(
         self,
@@ -85,10 +87,15 @@ class Message(Generic[T_co]):
         """The producer's own duplicate key."""
         return None if self._opened is None else self._opened.headers.key
 
-    @property
+    @cached_property
     def group(self) -> str | None:
         """Whose message it is: what the route's `group.key` reads, or the producer's `group=`."""
         return None if self._opened is None else self._opened.headers.group
+
+    @property
+    def stopping(self) -> bool:
+        """True once the worker has begun to stop, so that a long run can save its place."""
+        return bool(self._stop_flag[0])
 
     @property
     def message_id(self) -> str | None:
