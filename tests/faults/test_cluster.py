@@ -5,6 +5,7 @@ import pytest
 from tests.faults.rig import level, queue
 from tests.support import eventually
 from tests.support.nodes import QUICK_DEAD_LETTERS, save_queues
+from tests.support.proxy import Proxy
 from twopool.devbroker.node import throwaway_cluster
 
 
@@ -95,14 +96,23 @@ def test_killing_the_leader_of_the_secondary_queue_as_retries_fall_due_loses_not
     eventually(lambda: not ledger.gap(), timeout=90)
 
 
-def test_what_a_replaced_consumer_held_on_a_dead_node_still_runs(rig, ledger, nodes):
+@pytest.fixture
+def balancer(nodes):
+    """One address for the whole cluster."""
+    with Proxy(nodes[1].url) as proxy:
+        yield proxy
+
+
+@pytest.mark.timeout(400)
+def test_what_a_replaced_consumer_held_on_a_dead_node_still_runs(rig, ledger, nodes, balancer):
     # The buffer makes the worker replace its first consumer, whose deliveries then wait there.
     rig.configure('[routes.work]\nbuffer = { size = 100, max_wait = "10m" }')
     ids = rig.send_all([{}] * 50)
-    rig.worker(url=f"{nodes[1].url},{nodes[2].url}")
+    rig.worker(url=balancer.url)
     eventually(lambda: not rig.client.count(queue("primary")))
     assert roles(queue("primary"), nodes[0])[nodes[1].name] == "false"
 
+    balancer.lead_to(nodes[2].url)
     nodes[1].kill()
 
     def flushed():

@@ -43,6 +43,7 @@ async def test_good_forms_of_url_work(secure, monkeypatch):
         "amqp://{login}@{plain}/",
         "amqp://{login}@{plain}/%2F",
         "amqps://{login}@{tls}/team?cafile={ca}/right.pem",
+        "amqps://{login}@{tls}/team?cafile={ca}/right.pem&x509_strict=false",
     ):
         monkeypatch.setenv("TWOPOOL_URL", url.format(login=LOGIN, **secure))
         app = shop(emails={"retry": QUICK})

@@ -49,6 +49,10 @@ class Proxy:
         _close(self._listener)
         self.cut()
 
+    def lead_to(self, url):
+        """New connections go to this node, as behind a load balancer."""
+        self._broker = URL(url)
+
     def cut(self):
         """Close every connection, and say how many there were."""
         links = self._open_links()

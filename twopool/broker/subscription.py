@@ -134,7 +134,8 @@ class RabbitSubscription:
     def on_signal(self, signal: Signal) -> None:
         if not isinstance(signal, Closed) or self.ended.done():
             return
-        # One address may stand for a cluster, and a node that dies says no goodbye.
+        # One address may stand for a cluster, and a node that dies says no goodbye. From 4.3 the
+        # broker itself returns what a cancelled consumer held there.
         self._node_may_be_dead = signal.code == 0 and self._connection.version < (4, 3)
         is_ours = self._connection.is_closing
         if not is_ours and any(map(self.has_stranded, self._acks.open)):
@@ -166,7 +167,7 @@ class RabbitSubscription:
         await self._channel.basic_consume(
             self._queue, never_called, consumer_tag=self._consumer, arguments=dict(arguments)
         )
-        if self._connection.version < (4, 3):
+        if self._connection.version < (4, 0):
             # If its queue is deleted and at once made again, the broker moves a consumer there,
             # and then loses all that it is sent. Under a limit for the whole channel, which a
             # quorum queue otherwise ignores, that move fails, and the consumer is cancelled.
