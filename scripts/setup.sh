@@ -7,7 +7,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 say() { echo "setup: $*" >&2; }
 fail() { say "$*"; exit 1; }
-have() { command -v "$1" >/dev/null; }
+# Debian keeps PostgreSQL's server off PATH.
+have() { command -v "$1" >/dev/null || compgen -G "/usr/lib/postgresql/*/bin/$1" >/dev/null; }
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -17,6 +18,8 @@ as_root() {
 package_of() {
     case $1:$2 in
         apt-get:promtool) apt-cache show promtool 2>/dev/null | grep -q . && echo promtool || echo prometheus ;;
+        dnf:postgres) echo postgresql-server ;;
+        *:postgres) echo postgresql ;;
         brew:npm) echo node ;;
         brew:redis-server) echo redis ;;
         pacman:redis-server) echo valkey ;;
@@ -34,7 +37,7 @@ apt_install() {
     [ -d /run/systemd/system ] || return 0
     for package; do
         case $package in
-            rabbitmq-server | redis-server | prometheus) as_root systemctl disable --now "$package" ;;
+            rabbitmq-server | redis-server | prometheus | postgresql) as_root systemctl disable --now "$package" ;;
         esac
     done
 }
@@ -90,7 +93,7 @@ make_environment() {
         python -m ensurepip >/dev/null
         python -m pip install --quiet 'pip>=25.1' >&2 # the first to know --group
         (cd "$ROOT" && python -m pip install --quiet --constraint constraints.txt \
-            --editable '.[redis,otel,plot,docker]' --group dev >&2)
+            --editable '.[redis,otel,plot,docker,django,sqlalchemy]' --group dev >&2)
         echo "$wanted" >"$stamp"
     fi
 }

@@ -15,6 +15,7 @@ COMMANDS = {
     "declare": "Create, preview, verify or change the topology.",
     "run": "Run the worker.",
     "publish": "Publish one message, or JSON Lines from standard input.",
+    "relay": "Publish the committed rows of an outbox.",
     "status": "Show depth, consumers and waiting messages.",
     "parked": "List, show, replay, export or purge parked messages.",
     "analyze": "Measure redundant work and recommend settings.",

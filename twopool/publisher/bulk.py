@@ -3,18 +3,29 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from pydantic import BaseModel
 
 from twopool.broker.blocking_sender import BlockingFuture, BlockingSender
 from twopool.broker.port import Sender
-from twopool.errors import TwopoolError
-from twopool.publisher.draft import Sealed
+from twopool.errors import ConfigError, TwopoolError
+from twopool.publisher.draft import Options, Sealed
 
 AnySender = Sender | BlockingSender
 
 MOST_IN_FLIGHT = 1000
 MOST_BYTES_IN_FLIGHT = 8 << 20
 LONGEST_GATHER = 0.1  # nothing is written while a slow iterator has the loop
+
+_ONE_ITEM = (str, bytes, bytearray, Mapping, BaseModel)  # iterable, but surely a mistake
+
+
+def check_many(items: Iterable[object], options: Options) -> None:
+    if options.get("message_id") is not None:
+        raise ConfigError("publish_many gives each message its own message_id")
+    if isinstance(items, _ONE_ITEM):
+        raise ConfigError(f"publish_many takes many items, not one {type(items).__name__}")
 
 
 async def send_all(sender: AnySender, messages: Iterable[Sealed]) -> int:

@@ -1,29 +1,25 @@
 """`Publisher`: every way to publish, for async and for blocking callers."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self, Unpack
-
-from pydantic import BaseModel
 
 from twopool.broker.blocking_sender import BlockingSender
 from twopool.broker.port import Broker
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings, load_settings
-from twopool.errors import ConfigError, seconds
+from twopool.errors import seconds
 from twopool.headers import QueueRole
 from twopool.observe import tracing
 from twopool.publisher import stand_in
 from twopool.publisher.blocking import BlockingSenders, finish
-from twopool.publisher.bulk import AnySender, send_all
+from twopool.publisher.bulk import AnySender, check_many, send_all
 from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
 
-_ONE_ITEM = (str, bytes, bytearray, Mapping, BaseModel)  # iterable, but surely a mistake
-_CLOCK = Clock()
 _UNTRACED: AbstractContextManager[None] = nullcontext()
 
 
@@ -49,7 +45,7 @@ class Publisher:
 
     @property
     def clock(self) -> Clock:
-        return stand_in.current.clock if stand_in.current else _CLOCK
+        return stand_in.clock()
 
     async def publish(self, route: str, data: object, **options: Unpack[Options]) -> str:
         """Send bytes as they are, and anything else as JSON. Returns its id once confirmed.
@@ -99,10 +95,7 @@ class Publisher:
     async def _publish_many(
         self, sender: AnySender, route: str, items: Iterable[object], options: Options
     ) -> int:
-        if options.get("message_id") is not None:
-            raise ConfigError("publish_many gives each message its own message_id")
-        if isinstance(items, _ONE_ITEM):
-            raise ConfigError(f"publish_many takes many items, not one {type(items).__name__}")
+        check_many(items, options)
         draft = Draft(self._names, route, options, self.clock)
         with self._span(sender, route, draft, options) as facts:
             if draft.is_scheduled:

@@ -17,6 +17,12 @@ class StandIn(NamedTuple):
 
 current: StandIn | None = None
 
+_REAL_CLOCK = Clock()
+
+
+def clock() -> Clock:
+    return current.clock if current else _REAL_CLOCK
+
 
 @contextmanager
 def standing_in(broker: Broker, clock: Clock) -> Iterator[None]:

@@ -1,0 +1,25 @@
+"""In a test, rows go straight to the harness, and no relay runs."""
+
+from twopool.errors import ConfigError
+from twopool.headers import QueueRole
+from twopool.outbox.table import Table
+from twopool.publisher import stand_in
+from twopool.publisher.blocking import finish
+from twopool.topology.names import Names
+
+
+def flush(table: Table, namespace: str) -> None:
+    """All that the table's connection sees. What a relay would set aside raises its error."""
+    if stand_in.current is None:
+        raise ConfigError("flush is for tests, and needs an open Harness: run `twopool relay`")
+    finish(_flush(table, namespace, stand_in.current))
+
+
+async def _flush(table: Table, namespace: str, world: stand_in.StandIn) -> None:
+    sender = world.broker.sender("relay")
+    while rows := table.read():
+        table.delete([row.id for row in rows])
+        for row in rows:
+            names = Names(row.namespace or namespace)
+            await sender.require(names.queue(row.route, QueueRole(row.pool)))
+            await sender.send(*row.seal(names, world.clock.unix_ms()))
