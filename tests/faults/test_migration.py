@@ -21,7 +21,7 @@ from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
 from twopool.headers import QueueRole
 from twopool.operate.migration import migrate
-from twopool.operate.transfer import pages
+from twopool.operate.reading.scan import Scan
 
 BACKLOG = int(os.environ.get("TWOPOOL_TEST_BACKLOG", 3000))
 HOLDING = f"{PRIMARY}.holding"
@@ -198,9 +198,14 @@ def produce(url, stop):
 
 
 async def count_bodies(url):
+    bodies = Counter()
+
+    async def count(deliveries):
+        bodies.update(int(delivery.body) for delivery in deliveries)
+
     async with Rabbit(parse_urls(url)).session("test") as session:
-        bodies = [d.body async for page in pages(session, PRIMARY) for d in page.deliveries]
-    return Counter(map(int, bodies))
+        await Scan(session, None, PRIMARY).run(count)
+    return bodies
 
 
 @pytest.mark.timeout(900)

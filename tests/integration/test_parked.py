@@ -8,6 +8,7 @@ import os
 import pty
 import subprocess
 import time
+from contextlib import nullcontext
 
 import pytest
 from pamqp.commands import Basic
@@ -17,8 +18,10 @@ from tests.support import eventually, fields, header_entries, odd_properties, so
 from tests.support.commands import TWOPOOL
 from tests.support.embedded import running
 from twopool import App, Park
+from twopool.errors import TwopoolError
+from twopool.operate.messages import summary
 from twopool.operate.parked import export_line
-from twopool.operate.parked import queue as parked
+from twopool.operate.reading import scan, turns
 from twopool.process_group import process_group
 
 PRIMARY, SECONDARY, PARKED = (
@@ -43,9 +46,11 @@ def _declared(write, client):
 @pytest.fixture
 def park(client):
     def park(bodies, reason="exhausted", error="boom", age=0, message_id=None, **notes):
+        route, own, priority = (notes.pop(name, None) for name in ("route", "headers", "priority"))
         notes |= {"reason": reason, "error": error, "parked": int(time.time() * 1000) - age}
         headers = {f"twopool-{name}": value for name, value in notes.items()}
-        client.publish_many("shop", "orders.parked", bodies, headers=headers, message_id=message_id)
+        sent = {"headers": headers | (own or {}), "message_id": message_id, "priority": priority}
+        client.publish_many("shop", f"{route or 'orders'}.parked", bodies, **sent)
 
     return park
 
@@ -83,6 +88,73 @@ def test_list_groups_by_reason_and_error_and_filters_narrow_it(park):
         assert ask("list", *options)["count"] == count, options
 
 
+def test_groups_and_fields_choose_and_count_in_all_routes(park):
+    park([{"customer": {"id": 7}}, {"customer": {"id": "7"}}, b"\xff"], group="acme")
+    park([{"customer": {"id": 8}, "paid": False}], group="zeta", headers={"tenant": "c9", "n": 1})
+    park([[1]], route="audit", group="acme", error="other")
+
+    def counted(*options):
+        found = json.loads(twopool("parked", "list", "--json", *options).stdout)
+        assert found["total"] == sum(group["count"] for group in found["groups"])
+        return found
+
+    for options, total in {
+        (): 5,
+        ("audit",): 1,
+        ("--group", "acme"): 4,
+        ("--group", "acme", "--group", "zeta", "orders"): 4,
+        ("--where", "json:customer.id=7"): 2,
+        ("--where", "json:paid=false", "--where", "header:n=1"): 1,
+        ("--where", "header:tenant=c9", "--group", "acme"): 0,
+    }.items():
+        assert counted(*options)["total"] == total, options
+    rows = counted("--by", "error,group")["groups"]
+    assert [(g["error"], g["group"], g["count"]) for g in rows] == [
+        ("boom", "acme", 3),
+        ("boom", "zeta", 1),
+        ("other", "acme", 1),
+    ]
+    rows = counted("--by", "json:customer.id")["groups"]
+    assert {g["json:customer.id"]: g["count"] for g in rows} == {"7": 2, "8": 1, None: 2}
+    assert twopool("parked", "list").stdout.split()[:3] == ["Count", "Route", "Reason"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("purge", "--yes"),
+        ("purge", "", "--yes"),
+        ("purge", "orders", "--yes", "--where", "json:customer="),
+        ("purge", "orders", "--yes", "--where", "customer=7"),
+        ("list", "--by", "errors"),
+    ],
+)
+def test_an_unset_variable_or_a_slip_chooses_nothing(park, client, arguments):
+    park([1])
+    assert twopool("parked", *arguments).exit_code == 2
+    assert client.count(PARKED) == 1
+
+
+def test_a_delayed_retry_policy_never_gives_a_wrong_count(park, client, node, monkeypatch):
+    """RabbitMQ 4.3 then hides what a look hands back. An older broker has no such policy."""
+    park(range(5))
+    definition = {"delayed-retry-type": "all", "delayed-retry-min": 700}
+    is_in_force = node.version >= "4.3"
+    with nullcontext() if is_in_force else pytest.raises(TwopoolError, match="not recognised"):
+        body = {"pattern": "parked$", "definition": definition, "apply-to": "queues"}
+        node.api("PUT", "policies", client.vhost, "later", body=body)
+    eventually(lambda: client.count(PARKED) == 5)
+
+    assert ask("list")["total"] == 5
+    assert len(twopool("parked", "export", "orders").stdout.splitlines()) == 5
+
+    monkeypatch.setenv("TWOPOOL_MANAGEMENT_URL", node.management_url)
+    done = twopool("parked", "export", "orders")
+    assert (done.exit_code, len(done.stdout.splitlines())) == ((3, 0) if is_in_force else (0, 5))
+    assert ("policy later sets delayed-retry-type" in done.stderr) == is_in_force
+    assert ("! policy    later" in twopool("declare", "--check").stdout) == is_in_force
+
+
 def test_looking_thirty_times_consumes_nothing(park, client):
     park(range(50))
     for _ in range(30):
@@ -90,7 +162,8 @@ def test_looking_thirty_times_consumes_nothing(park, client):
     assert numbers(client, PARKED) == list(range(50))
 
 
-def test_a_command_refuses_while_another_consumer_holds_messages(park, client):
+def test_a_command_refuses_while_another_consumer_holds_messages(park, client, monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE", 1)
     park(range(3))
     client.call(Basic.Consume(queue=PARKED))
     done = twopool("parked", "replay", "orders")
@@ -99,7 +172,7 @@ def test_a_command_refuses_while_another_consumer_holds_messages(park, client):
 
 
 def test_a_command_fails_if_another_consumer_takes_messages_meanwhile(park, client, monkeypatch):
-    park(range(20))
+    park(range(50))
 
     def take_the_rest(_):
         client.take(PARKED)
@@ -108,16 +181,16 @@ def test_a_command_fails_if_another_consumer_takes_messages_meanwhile(park, clie
     monkeypatch.setattr(export_line, "write", take_the_rest)
     done = twopool("parked", "export", "orders")
     assert done.exit_code == 3
-    assert "another consumer took 16 message(s)" in done.stderr
+    assert "another consumer took 18 message(s)" in done.stderr
 
 
 def test_groups_are_bounded_when_every_error_differs(park, monkeypatch):
-    monkeypatch.setattr(parked, "MOST_GROUPS", 3)
+    monkeypatch.setattr(summary, "MOST_ROWS", 3)
     for number in range(10):
         park([number], error=f"no user {number}")
     found = ask("list")["groups"]
     assert [group["count"] for group in found] == [7, 1, 1, 1]
-    assert found[0]["error"] == parked.OTHER_ERRORS
+    assert found[0]["error"] == summary.OTHER_ERRORS
 
 
 def test_escape_codes_and_markup_are_shown_and_not_obeyed(park):
@@ -228,6 +301,77 @@ async def test_replay_ends_although_every_message_is_parked_again(park, client):
         assert (await asyncio.to_thread(ask, "replay"))["replayed"] == 100
         await soon(lambda: client.count(PARKED) == 100)
     assert sorted(runs) == list(range(100))
+
+
+async def test_each_is_replayed_once_although_some_come_back_and_overtake(
+    park, client, monkeypatch
+):
+    """RabbitMQ 4 delivers by priority, so what is parked again gets ahead of the rest."""
+    monkeypatch.setattr(scan, "LARGEST_PAGE", 20)
+    park(range(500), priority=9)
+    park(range(500, 1000))
+    app, runs = App(), []
+
+    @app.handler("orders")
+    async def handle(message):
+        runs.append(message.data)
+        if message.data < 500:
+            raise Park("still broken")
+
+    async with running(app, routes=["orders"]):
+        assert (await asyncio.to_thread(ask, "replay"))["replayed"] == 1000
+        await soon(lambda: len(runs) >= 1000 and client.count(PARKED) == 500)
+    assert sorted(runs) == list(range(1000))
+
+
+def test_a_look_misses_none_that_newcomers_overtake(park, monkeypatch):
+    park(range(100), priority=0)
+    write, newcomers = export_line.write, [range(100, 150)]
+
+    def park_more(message):
+        if newcomers:
+            park(newcomers.pop(), priority=9, age=-HOUR)
+        return write(message)
+
+    monkeypatch.setattr(export_line, "write", park_more)
+    lines = twopool("parked", "export", "orders").stdout.splitlines()
+    bodies = sorted(int(json.loads(line)["body"]) for line in lines)
+    assert [body for body in bodies if body < 100] == list(range(100))
+
+
+@pytest.mark.parametrize("has_refs", [True, False])
+def test_an_edited_export_is_replayed_in_place_of_its_originals(park, client, has_refs):
+    park([1, 1, 2, 3], attempts=9, group="acme")
+    lines = [json.loads(line) for line in twopool("parked", "export").stdout.splitlines()]
+    chosen = [line for line in lines if line["body"] != "3"][1:]
+    if has_refs:
+        chosen[-1]["body"] = "20"
+    else:  # as an earlier release wrote them
+        for line in chosen:
+            del line["about"]["ref"]
+    text = "\ufeff" + "\r\n".join(map(json.dumps, chosen))
+
+    def replay(text):
+        return twopool("parked", "replay", "orders", "--from", "-", "--json", input=text)
+
+    spoilt = replay(text + "\n{}")
+    assert (spoilt.exit_code, "line 3" in spoilt.stderr, client.count(PARKED)) == (2, True, 4)
+    assert json.loads(replay(text).stdout) == {"replayed": 2, "left_expired": 0, "not_found": 0}
+    sent = client.take(SECONDARY)
+    assert [message.json for message in sent] == [1, 20 if has_refs else 2]
+    assert {(m.header("twopool-attempts"), m.header("twopool-group")) for m in sent} == {
+        (None, "acme")
+    }
+    assert json.loads(replay(json.dumps(chosen[-1])).stdout)["not_found"] == 1
+    assert numbers(client, PARKED) == [1, 3]
+
+
+def test_an_export_that_nobody_reads_keeps_no_other_operator_waiting(park):
+    park(range(500))
+    with process_group([TWOPOOL, "parked", "export"], stdout=subprocess.PIPE) as export:
+        export.stdout.read(1)
+        assert ask("list")["total"] == 500
+        assert export.poll() is None
 
 
 def test_a_filtered_replay_and_purge_remove_exactly_what_they_chose(park, client):

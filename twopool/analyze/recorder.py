@@ -8,7 +8,7 @@ from typing import Any
 from twopool.analyze.trace import MOST_MESSAGES, NO_KEY, Heading, Trace
 from twopool.envelope import Envelope, is_plain
 from twopool.message import Message
-from twopool.operate.parked.message import readable
+from twopool.operate.messages.message import readable
 from twopool.policy.keys import key_reader, source_reader
 from twopool.wire.frames import Delivery
 

@@ -15,7 +15,8 @@ from twopool.config import Config, Settings
 from twopool.envelope import Envelope
 from twopool.errors import TopologyError
 from twopool.headers import QueueRole
-from twopool.operate.transfer import Copy, settled_count, transfer
+from twopool.operate.reading.scan import Copy, Scan
+from twopool.operate.reading.turns import settled_count
 from twopool.policy.admission import with_absolute_times
 from twopool.topology.drift import Drift
 from twopool.topology.names import Names, Target
@@ -75,13 +76,16 @@ class LiveNamespace:
         if not ready:
             return 0
 
-        def copy_of(delivery: Delivery) -> Copy | None:
-            destination = where(delivery)
-            return self._copy(delivery, *destination) if destination else None
+        scan = Scan(self.session, self.sender, queue, self.progress.step)
+
+        async def move(deliveries: list[Delivery]) -> None:
+            await scan.move({d.tag: self._copy(d, *to) for d in deliveries if (to := where(d))})
+            advance(len(deliveries))
 
         self.progress.step(f"going through {ready:,} message(s) in {queue}")
         with self.progress.bar(queue, ready) as advance:
-            return await transfer(self.session, self.sender, queue, copy_of, advance)
+            await scan.run(move)
+        return scan.removed
 
     def _copy(self, delivery: Delivery, route: str, target: Target) -> Copy:
         """It keeps its history, and its deadline, which a copy cannot carry as an expiration."""

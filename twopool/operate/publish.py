@@ -60,7 +60,7 @@ class LinePublisher:
     def publish(self, stream: BufferedReader) -> Account:
         sender = background.run(self._sender())
         try:
-            for lines in _batches(stream):
+            for lines in numbered_lines(stream):
                 background.run(self._send(sender, lines))
         except TwopoolError as error:
             self._stop(error)
@@ -126,7 +126,7 @@ def read_json(text: bytes, advice: str) -> Any:
         raise InvalidBody(f"{str(error).replace('line 1 ', '')}; {advice}") from None
 
 
-def _batches(stream: BufferedReader) -> Iterator[list[Line]]:
+def numbered_lines(stream: BufferedReader) -> Iterator[list[Line]]:
     """The whole lines that each read brings."""
     numbers, rest, is_first = itertools.count(1), bytearray(), True
     while chunk := stream.read1(_READ_BYTES) or b"\n" * bool(rest):

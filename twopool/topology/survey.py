@@ -19,15 +19,20 @@ _PLACEMENT = ("x-quorum-initial-group-size", "x-quorum-target-group-size", "x-qu
 
 async def survey(admin: Admin, management: Management, config: Config) -> Drift:
     try:
-        drift = await asyncio.to_thread(_through_management, management, config)
+        return await asyncio.to_thread(_through_management, management, config)
     except NoManagement as error:
         drift = await _through_amqp(admin, config)
         drift.unchecked = str(error)
     names = Names(config.namespace)
     drift.unfinished = [name for name in config.routes if await is_migrating(admin, names, name)]
-    bound = {bind.exchange for route in config.routes.values() for bind in route.bind}
-    drift.awaited = [e for e in sorted(bound - {names.exchange}) if not await admin.has_exchange(e)]
+    drift.awaited = [name for name in _bound(config) if not await admin.has_exchange(name)]
     return drift
+
+
+def _bound(config: Config) -> list[str]:
+    """The exchanges that routes bind and others declare."""
+    bound = {bind.exchange for route in config.routes.values() for bind in route.bind}
+    return sorted(bound - {Names(config.namespace).exchange})
 
 
 def queue_bindings(management: Management) -> list[Binding]:
@@ -45,6 +50,8 @@ def _through_management(management: Management, config: Config) -> Drift:
         Exchange: {each["name"]: _exchange_facts(each) for each in management.exchanges()},
         Queue: {each["name"]: _queue_facts(each) for each in management.queues()},
     }
+    drift.unfinished = [name for name in config.routes if names.marker(name) in live[Exchange]]
+    drift.awaited = [name for name in _bound(config) if name not in live[Exchange]]
     bindings = queue_bindings(management)
     for item in items:
         if isinstance(item, Binding):

@@ -6,7 +6,7 @@ from typing import Any
 
 from twopool.envelope import Envelope
 from twopool.errors import InvalidBody
-from twopool.operate.parked.message import ParkedMessage
+from twopool.operate.messages.message import StoredMessage
 from twopool.wire import frames
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
@@ -15,34 +15,35 @@ MARK = "twopool-export"
 VERSION = 1
 
 _FRAME = {MARK, "about", "properties_base64"}
+_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def write(message: ParkedMessage) -> bytes:
+def write(message: StoredMessage) -> bytes:
     """`about` is for people and for jq. The properties, with the headers, are what is read back."""
-    sent = message.envelope.properties
-    properties = Properties(sent.fields, sent.headers + message.headers.entries()).encode()
+    envelope, headers = message.opened
+    sent = envelope.properties
+    properties = Properties(sent.fields, sent.headers + headers.entries()).encode()
     line = {
         MARK: VERSION,
         "about": message.about(),
         **message.body_as_json(),
         "properties_base64": base64.b64encode(properties).decode(),
     }
-    return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+    return _compact(line).encode() + b"\n"
 
 
 def is_marked(value: object) -> bool:
     return isinstance(value, dict) and MARK in value
 
 
-def read(line: dict[str, Any]) -> Envelope:
+def read(line: dict[str, Any], advice: str = "--verbatim sends such lines as bodies") -> Envelope:
     """A marked line that is not wholly an export is refused: nothing is guessed."""
     try:
         properties, body = _contents(line)
         Properties.parse(properties)  # opening would drop them without a word
     except (ValueError, TypeError) as error:
         raise InvalidBody(
-            f'it has the key "{MARK}", but is not an export that can be read: {error}; '
-            "--verbatim sends such lines as bodies"
+            f'it has the key "{MARK}", but is not an export that can be read: {error}; {advice}'
         ) from None
     return Envelope.open(Delivery(0, False, frames.address("", ""), properties, body))
 

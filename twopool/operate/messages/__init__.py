@@ -1,0 +1,1 @@
+"""What parked and waiting messages share: choosing, counting, showing and deleting them."""

@@ -1,0 +1,67 @@
+"""Handing messages back to a quorum queue in a chosen order.
+
+A channel with 32 requests in flight merges the next ones, in an order of its own. Nothing
+confirms a return, so after every few requests the queue's count is watched until it shows them.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+from twopool.broker.held import Held, Return
+from twopool.broker.session import RabbitSession
+from twopool.clock import Clock
+from twopool.operate.reading.expiries import Expiries
+
+REQUESTS_AT_ONCE = 12
+SHORTEST_WAIT, LONGEST_WAIT = 0.01, 2  # seconds
+
+
+async def give_back(
+    session: RabbitSession, queue: str, held: Held, expiries: Expiries | None
+) -> int:
+    """Those that expire first go first, or else they go as they came. The result is a last tag."""
+    clock = Clock()
+
+    def seconds_left(tag: int) -> float:
+        at = expiries.at(tag) if expiries else 0
+        return (at - clock.unix_ms()) / 1000 if at else LONGEST_WAIT
+
+    order = expiries.order() if expiries else range(1, held.taken + 1)
+    ready, _ = await session.count(queue)
+    on_the_way = last = 0
+    for step in _steps(held.returns(order, may_mix=lambda tag: seconds_left(tag) < 0)):
+        if on_the_way:
+            patience = min(max(seconds_left(step[0].first), SHORTEST_WAIT), LONGEST_WAIT)
+            ready = await _applied(session, queue, ready, on_the_way, patience)
+        held.check()
+        held.write(b"".join(request.frame for request in step))
+        on_the_way, last = sum(request.size for request in step), step[-1].first
+    return last
+
+
+def _steps(requests: Iterator[Return]) -> Iterator[list[Return]]:
+    """Two channels keep no order between them, so a step stays on one."""
+    step: list[Return] = []
+    for request in requests:
+        if step and (len(step) == REQUESTS_AT_ONCE or request.channel != step[0].channel):
+            yield step
+            step = []
+        step.append(request)
+    if step:
+        yield step
+
+
+async def _applied(
+    session: RabbitSession, queue: str, before: int, returned: int, patience: float
+) -> int:
+    """Messages also arrive and expire, so any move of the count shows that the queue gets on."""
+    deadline = time.monotonic() + patience
+    while True:
+        await asyncio.sleep(0.001)
+        ready, _ = await session.count(queue)
+        now = time.monotonic()
+        if ready >= before + returned or now >= deadline:
+            return ready
+        if ready != before:
+            deadline = min(deadline, now + SHORTEST_WAIT)

@@ -1,0 +1,1 @@
+"""Retries and scheduled messages, which wait in the ladder."""

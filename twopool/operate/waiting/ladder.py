@@ -1,0 +1,86 @@
+"""Looking at the messages that wait, and running or deleting them."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from twopool.clock import Clock
+from twopool.operate.messages.base import Messages, Reader
+from twopool.operate.messages.message import StoredMessage
+from twopool.operate.reading.expiries import Expiries
+from twopool.operate.reading.scan import Copy, Scan
+from twopool.operate.waiting.message import REASONS, WaitingMessage
+from twopool.policy.ladder import LEVELS
+from twopool.wire.frames import Delivery
+
+# The rest of a look takes no longer than this, so only those that move sooner can be met again.
+HORIZON_MS = 120_000
+
+
+class Waiting(Messages):
+    """The levels are read from the top down, as messages fall, so that none slips past."""
+
+    KIND = "waiting"
+    REASONS = REASONS
+    DEFAULT_BY = ("route", "reason", "error", "group")
+
+    _level = LEVELS
+    _expiries: Expiries
+
+    async def run(self) -> int:
+        """Make them due now. They keep their attempts, and go to the secondary pool."""
+        routes = self._live.config.routes
+
+        async def send(scan: Scan, messages: list[StoredMessage]) -> None:
+            await scan.move({each.delivery.tag: self._due_copy(each) for each in messages})
+
+        return await self._go_through(send, lambda message: message.facts.route in routes)
+
+    def _due_copy(self, message: StoredMessage) -> Copy:
+        envelope, headers = message.opened
+        due = headers._replace(due=self._began_ms, replayed=self._began_ms)
+        return self._to_secondary(message.facts.route, envelope.seal(due))
+
+    def _queues(self) -> list[str]:
+        return [self._live.names.level(level) for level in reversed(range(LEVELS))]
+
+    def _open(self, route: str, delivery: Delivery) -> StoredMessage:
+        return WaitingMessage(delivery)
+
+    def _scan(self, queue: str) -> tuple[Scan, Reader]:
+        live = self._live
+        self._level = level = LEVELS - 1 - self._queues().index(queue)
+        batch: list[WaitingMessage] = []
+
+        def estimate(deliveries: list[Delivery]) -> list[int | None]:
+            batch[:] = map(WaitingMessage, deliveries)
+            return [message.leaves(level) for message in batch]
+
+        def read(_: list[Delivery]) -> list[StoredMessage]:
+            """The scan has just estimated these. One that was run and failed again is left."""
+            return [message for message in batch if message.facts.replayed != self._began_ms]
+
+        self._expiries = Expiries(estimate)
+        return Scan(live.session, live.sender, queue, live.progress.step, self._expiries), read
+
+    def _first_sight(self) -> Callable[[StoredMessage], bool]:
+        """A message may fall to a lower level before that is read. Twins each count."""
+        above: Counter[int] = Counter()
+        here: Counter[int] = Counter()
+        level, horizon = self._level, 0
+
+        def is_new(message: StoredMessage) -> bool:
+            nonlocal level, horizon
+            if level != self._level:
+                level, horizon = self._level, Clock().unix_ms() + HORIZON_MS
+                above.update(here)
+                here.clear()
+            delivery = message.delivery
+            fingerprint = hash((message.facts, delivery.body))
+            was_seen = fingerprint in above and above[fingerprint] > 0
+            if was_seen:
+                above[fingerprint] -= 1
+            if self._expiries.at(delivery.tag) < horizon:
+                here[fingerprint] += 1
+            return not was_seen
+
+        return is_new
