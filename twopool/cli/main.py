@@ -18,6 +18,7 @@ COMMANDS = {
     "relay": "Publish the committed rows of an outbox.",
     "status": "Show depth, consumers and waiting messages.",
     "parked": "List, show, replay, export or purge parked messages.",
+    "waiting": "List, show, run or purge retries and scheduled messages.",
     "analyze": "Measure redundant work and recommend settings.",
     "export": "Print the topology for other tools.",
     "schema": "Print a JSON Schema of twopool.toml, for editors.",
