@@ -118,6 +118,8 @@ def test_choosing_routes_guesses_a_typo():
         ('[routes."a.b"]', "'a.b': a name is 1 to 60 letters"),
         ("[defaults]\nretri = {}", "defaults.retri: unknown key; did you mean 'retry'?"),
         ("timeout = 5s", "not valid TOML"),
+        ('timeout =\u00a0"5s"', "line 3, column 10); there is a no-break space there"),
+        ("timeout = \u201c5s\u201d", "a left double quotation mark"),
         ("x = " + "[" * 5000, "nested too deeply"),
         ("[routes.order.created]", "routes.order.created: a route's name cannot have a dot"),
         ('[routes.a.b.c]\nkind = "signal"', "routes.a.b: a route's name cannot have a dot"),

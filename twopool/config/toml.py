@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,26 @@ def _parse(text: str) -> dict[str, Any]:
     # tomllib needs memory in the square of the number of a key's dots, so look for them first.
     if _LONG_KEY.search(_STRING_OR_COMMENT.sub("s", text)):
         raise ConfigError(f"a key is {_TOO_DEEP}")
-    written = tomllib.loads(text)
+    try:
+        written = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{error}{_odd_character(text, str(error))}") from None
     _count_values(written)
     routes = written.get("routes")
     copies = len(routes) if isinstance(routes, dict) else 0
     if copies * _count_values(written.get("defaults")) > MOST_INHERITED:
         raise ConfigError(f"its routes inherit over {MOST_INHERITED:,} values from [defaults]")
     return written
+
+
+def _odd_character(text: str, error: str) -> str:
+    """Text pasted from a web page has spaces and quotes that only look like the plain ones."""
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        line, column = map(int, place.groups())
+        character = text.split("\n")[line - 1][column - 1 : column]
+        if character == "`" or not character.isascii():
+            return f"; there is a {unicodedata.name(character, 'hidden character').lower()} there"
+    return ""
 
 
 def _count_values(value: object, depth: int = 0) -> int:
