@@ -106,6 +106,14 @@ class Login:
     user_id: SecretStr
 
 
+class ById(BaseModel):
+    id: int
+    password: SecretStr
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+
 def changed(instance, **values):
     for name, value in values.items():
         setattr(instance, name, value)
@@ -158,7 +166,10 @@ def test_a_time_in_the_repeated_hour_arrives_as_the_same_moment():
         ({"a": {"b": math.nan}}, "a.b is NaN or infinite"),
         ([-math.inf], "0 is NaN or infinite"),
         (math.nan, "it is NaN"),
-        (iter([math.nan]), "holds a NaN"),
+        ({"a": iter([math.nan])}, "holds a NaN"),
+        (iter([SecretStr("hunter2")]), "0 is a secret"),
+        ({"a": RootModel[float](math.nan)}, "a.root is NaN"),
+        (ById(id=1, password="hunter2"), "password is a secret"),
         (model(float)(user_id=math.inf), "user_id is NaN or infinite"),
         (model(float | None)(user_id=math.nan), "user_id is NaN"),
         (model(float, ser_json_inf_nan="constants")(user_id=math.nan), "user_id is NaN"),

@@ -1,19 +1,21 @@
 """From a caller's data to a body. What would arrive changed is refused, by the field's name."""
 
-import marshal
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache
+from gc import is_tracked
 from typing import Any
+from uuid import UUID
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from twopool.bodies import schemas
 from twopool.bodies.content import NO_PROPERTIES
 from twopool.bodies.decode import Decoder, decoder_for
-from twopool.bodies.exact import exact_serializer
-from twopool.bodies.values import SECRETS, Path, first_change, is_model, parts
+from twopool.bodies.exact import compares_every_field, exact_serializer
+from twopool.bodies.values import SECRETS, Path, first_change, is_equal, is_model, parts
 from twopool.errors import ConfigError, InvalidBody
 
 JSON = b"application/json"
@@ -21,7 +23,7 @@ BINARY = b"application/octet-stream"
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _DEEPEST_NAMED = 20
-_N, _I, _STAR = b"NI*"  # looking for one byte is far quicker than looking for a word
+_N, _I = b"NI"  # looking for one byte is far quicker than looking for a word
 
 _NOT_FINITE = "is NaN or infinite, which JSON cannot hold; send None or text"
 _SECRET = "is a secret, which would arrive as asterisks; to send it, use get_secret_value()"
@@ -40,9 +42,8 @@ def serialize(data: Any) -> tuple[bytes, bytes]:
     try:
         if type(data) is dict:
             return _encode_data(data), JSON
-        if isinstance(data, (bytes, bytearray, memoryview)):
-            return bytes(data), BINARY
-        return _encoder_for(data.__class__)(data), JSON
+        encode = _encoder_for(data.__class__)
+        return encode(data), BINARY if encode is bytes else JSON
     except _Unfit as unfit:
         path, problem = unfit.path, unfit.problem
     except (PydanticSerializationError, UnicodeError) as error:
@@ -53,15 +54,19 @@ def serialize(data: Any) -> tuple[bytes, bytes]:
 
 @lru_cache(maxsize=1024)
 def _encoder_for(kind: type) -> Callable[[Any], bytes]:
+    if issubclass(kind, bytes | bytearray | memoryview):
+        return bytes
+    if issubclass(kind, Iterator):  # so that it can be looked at twice
+        return lambda items: _encode_data(list(items))
     return _model_encoder(kind) if is_model(kind) else _encode_data
 
 
 def _encode_data(data: object) -> bytes:
-    body = to_json(data, by_alias=True)
+    body = to_json(data)
     if _may_hold_nan(body):
         _check_parts(data, ())
         _require_strict_json(data, body)  # it may have come from a generator, which is now spent
-    elif (_STAR in body and b"**********" in body) or _may_hold_models(data, body):
+    elif is_tracked(data) and _holds_models_or_secrets(data):
         _check_parts(data, ())
     return body
 
@@ -70,22 +75,28 @@ def _may_hold_nan(body: bytes) -> bool:
     return (_N in body and body.find(b"NaN") >= 0) or (_I in body and body.find(b"Infinity") >= 0)
 
 
-def _may_hold_models(data: Any, body: bytes) -> bool:
-    if body.find(b"{", 1) < 0:
-        return False
-    try:
-        marshal.dumps(data, 2)  # the quickest test that there are only built-in types
-    except ValueError:
-        return True
+def _holds_models_or_secrets(data: Any) -> bool:
+    """The garbage collector tracks any such object and all that holds one, so skip the rest."""
+    pending = [data]
+    for value in pending:
+        kind = type(value)
+        if kind is dict:
+            pending += filter(is_tracked, value.values())
+        elif kind is list:
+            pending += filter(is_tracked, value)
+        elif kind is not UUID and not isinstance(value, Enum):
+            if isinstance(value, SECRETS) or is_model(kind):
+                return True
+            pending += filter(is_tracked, parts(value).values())
     return False
 
 
 def _check_parts(value: Any, path: Path) -> None:
     if problem := _problem_of(value):
         raise _Unfit(path, problem)
-    if (encode := _encoder_for(value.__class__)) is not _encode_data:
+    if is_model(value.__class__):
         try:
-            encode(value)
+            _encoder_for(value.__class__)(value)
         except _Unfit as unfit:
             raise _Unfit(path + unfit.path, unfit.problem) from None
         return
@@ -105,13 +116,17 @@ def _require_strict_json(data: object, body: bytes) -> None:
 def _model_encoder(model: Any) -> Callable[[Any], bytes]:
     """Most models are sure to arrive equal. The others are read back, as a worker would."""
     schema, decode = schemas.of(model), decoder_for(model)
-    write = model.__pydantic_serializer__.to_json
+    write, trusts_equals = model.__pydantic_serializer__.to_json, compares_every_field(schema)
 
     def encode_and_check(data: object) -> bytes:
         body: bytes = write(data, by_alias=True, warnings=False)
         if _may_hold_nan(body):
             _require_strict_json(data, body)
-        _require_equal(data, body, decode)
+        arrived = _read_back(data, body, decode)
+        is_same = trusts_equals and is_equal(data, arrived)
+        if not is_same and (change := first_change(data, arrived)):
+            path, value = change
+            raise _Unfit(path, _problem_of(value) or f"would not arrive equal; {_AS_IT_IS}")
         return body
 
     if (serializer := exact_serializer(schema)) is None:
@@ -131,16 +146,13 @@ def _model_encoder(model: Any) -> Callable[[Any], bytes]:
     return encode
 
 
-def _require_equal(sent: object, body: bytes, decode: Decoder) -> None:
+def _read_back(sent: object, body: bytes, decode: Decoder) -> object:
     try:
-        arrived = decode(body, NO_PROPERTIES)
+        return decode(body, NO_PROPERTIES)
     except Exception as error:  # a model's validators are the user's code
         _refuse_unfit_values(sent)
         cause = error if isinstance(error, InvalidBody) else f"it raised {type(error).__name__}"
         raise _Unfit((), f"would be refused by its own model ({cause}); {_AS_IT_IS}") from None
-    if change := first_change(sent, arrived):
-        path, value = change
-        raise _Unfit(path, _problem_of(value) or f"would not arrive equal; {_AS_IT_IS}")
 
 
 def _problem_of(value: object) -> str | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import BaseModel, RootModel
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 from twopool.bodies import schemas
@@ -31,6 +32,12 @@ def exact_serializer(schema: Any) -> SchemaSerializer | None:
     if not all(_has_valid_default(n, definitions) for n in nodes if n["type"] == "default"):
         return None
     return SchemaSerializer(schemas.rewrite(schema, _show_nan), _use_prebuilt=False)
+
+
+def compares_every_field(schema: Any) -> bool:
+    """A dataclass, or a model with its own `__eq__`, may leave some out."""
+    classes = (n["cls"] for n in schemas.nodes(schema) if n["type"] in ("model", "dataclass"))
+    return all(kind.__eq__ in (BaseModel.__eq__, RootModel.__eq__) for kind in classes)
 
 
 def _show_nan(node: Node) -> Node:

@@ -16,7 +16,7 @@ SECRETS = (Secret, SecretStr, SecretBytes)
 
 def is_model(kind: type) -> bool:
     """A pydantic model or a pydantic dataclass."""
-    return issubclass(kind, BaseModel) or "__pydantic_serializer__" in vars(kind)
+    return "__pydantic_serializer__" in vars(kind)
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
@@ -41,17 +41,11 @@ def parts(value: Any) -> Mapping[Any, Any]:
 
 def first_change(sent: Any, arrived: Any, path: Path = ()) -> tuple[Path, object] | None:
     """The path to the first part that did not arrive equal, and what was sent there."""
-    try:
-        if sent == arrived:
-            return None
-    except Exception:  # as arrays do: they have no single answer
-        if not parts(sent) and type(sent) is type(arrived):
-            return None
     ours, theirs = parts(sent), parts(arrived)
-    if type(sent) is not type(arrived) or isinstance(sent, set | frozenset):
-        return path, sent
-    if not ours and not theirs:
+    if isinstance(sent, (set, frozenset)) or not (ours or theirs):
         return None if _is_same_value(sent, arrived) else (path, sent)
+    if type(sent) is not type(arrived) and not is_equal(sent, arrived):
+        return path, sent
     for name in (*ours, *(name for name in theirs if name not in ours)):
         if name not in ours or name not in theirs:
             return (*path, name), ours.get(name)
@@ -60,12 +54,24 @@ def first_change(sent: Any, arrived: Any, path: Path = ()) -> tuple[Path, object
     return None
 
 
+def is_equal(sent: Any, arrived: Any) -> bool:
+    try:
+        return bool(sent == arrived)
+    except Exception:  # an array has no single answer
+        return False
+
+
 def _is_same_value(sent: Any, arrived: Any) -> bool:
-    """For two values of one type that `==` calls different, even if one is a copy of the other."""
-    kind: Any = type(sent)
-    if kind.__eq__ is object.__eq__:
-        return getattr(sent, "__dict__", None) == getattr(arrived, "__dict__", None)
+    """Some values differ by `==` even from a faithful copy."""
+    if is_equal(sent, arrived):
+        return True
+    if type(sent) is not type(arrived):
+        return False
+    if not any("__eq__" in vars(base) for base in type(sent).__mro__[:-1]):
+        return is_equal(getattr(sent, "__dict__", None), getattr(arrived, "__dict__", None))
     if isinstance(sent, datetime):  # in the hour that a change of the clocks repeats
         with suppress(TypeError):
             return not sent - arrived
+    if hasattr(sent, "tolist"):  # an array
+        return is_equal(sent.tolist(), arrived.tolist())
     return bool(sent != sent and arrived != arrived)  # NaN

@@ -23,6 +23,8 @@ def key_bytes(value: Any, is_rounded: Callable[[float], bool] = lambda _: False)
     """Raises `NoKey` for an empty value, or one with a float that `is_rounded`."""
     if type(value) is int:
         return b"%d" % value
+    if type(value) is str and value.strip():
+        return b'"' + value.encode("utf-8", "surrogatepass")
     if isinstance(value, Iterator):
         value = list(value)
     # A list is a key of several parts, like a list of sources: it needs them all.
@@ -33,9 +35,9 @@ def key_bytes(value: Any, is_rounded: Callable[[float], bool] = lambda _: False)
 
 def is_empty(value: Any) -> bool:
     """Whether it is null or blank, or holds nothing but such values. Zero is not empty."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         return not value or value.isspace()
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, (int, float)):
         return value is None or value != value
     value = _contents(value)
     if isinstance(value, Mapping):

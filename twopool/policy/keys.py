@@ -1,7 +1,7 @@
 """Which messages are duplicates of each other. A doubt gives no key, and so ends in a run."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from operator import attrgetter
 from types import CoroutineType
@@ -22,6 +22,8 @@ KeyReader = Callable[[Message[Any]], bytes | None]
 Address = tuple[str, str]  # an exchange and a routing key
 
 _Part = Callable[[Message[Any]], bytes]
+
+_ADDRESS = ("exchange", "routing_key")  # an empty one is an address like any other
 
 DEFAULT_SOURCES = {
     Kind.PAYLOAD: ("body",),
@@ -46,6 +48,7 @@ def key_reader(
     chosen = sources or DEFAULT_SOURCES[kind]
     parts = [_function_part(function)] if function else list(map(_source_part, chosen))
     is_explicit = bool(function or sources)
+    proves_json = not function and any(source.startswith("json:") for source in sources)
 
     def read(message: Message[Any]) -> bytes | None:
         try:
@@ -65,7 +68,7 @@ def key_reader(
             if is_typed(message):
                 if not decodes(message):
                     return None
-            elif not _is_json(message):
+            elif not proves_json and not _is_json(message):
                 framed = b"\xffnot JSON" + framed
         return sha256(framed).digest()[:16]
 
@@ -81,36 +84,34 @@ def key_includes_body(kind: Kind, sources: Sequence[str], message: Message[Any])
 
 def source_reader(source: str) -> KeyFunction:
     """It runs none of the user's code. It raises if the value is missing, empty or unreadable."""
+    read = _value_reader(source)
+
+    def read_unless_empty(message: Message[Any]) -> object:
+        if is_empty(value := read(message)):
+            raise NoKey
+        return value
+
+    return read if source in (*_ADDRESS, "body") else read_unless_empty
+
+
+def _value_reader(source: str) -> Callable[[Message[Any]], Any]:
     match source.partition(":"):
         case ("header", _, name):
-            return _not_empty(lambda message: message.headers[name])
+            return lambda message: message.headers[name]
         case ("json", _, path):
-            steps = path.split(".")
-            return _not_empty(lambda message: _json_value(message, steps))
-        case ("message_id", _, _):
-            return _not_empty(attrgetter(source))
+            return partial(_json_value, path.split("."))
         case _:
             return attrgetter(source)
 
 
-def _not_empty(part: KeyFunction) -> KeyFunction:
-    def read(message: Message[Any]) -> object:
-        if is_empty(value := part(message)):
-            raise NoKey
-        return value
-
-    return read
-
-
-def _json_value(message: Message[Any], path: Sequence[str]) -> object:
+def _json_value(path: Sequence[str], message: Message[Any]) -> object:
     properties = raw_properties(message)
     document = decode_json(message.body, properties) if is_typed(message) else message.data
     value = _follow(document, path)
-    if not isinstance(value, str | int) and may_lose_digits(
-        text := as_utf8(message.body, properties)
-    ):
-        return _follow(parse_exactly(text), path)
-    return value
+    if isinstance(value, (str, int)):
+        return value
+    text = as_utf8(message.body, properties)
+    return _follow(parse_exactly(text), path) if may_lose_digits(text) else value
 
 
 def _follow(value: Any, path: Sequence[str]) -> object:
@@ -122,9 +123,9 @@ def _follow(value: Any, path: Sequence[str]) -> object:
 def _source_part(source: str) -> _Part:
     if source == "body":
         return _body
-    read = source_reader(source)
-    if source in ("exchange", "routing_key"):  # an empty one is an address like any other
-        return lambda message: b'"' + raw_text(str(read(message)))
+    read = _value_reader(source)
+    if source in _ADDRESS:
+        return lambda message: b'"' + raw_text(read(message))
     return lambda message: key_bytes(read(message))
 
 
