@@ -74,6 +74,8 @@ def test_data_honours_what_the_message_declares(body, content_type, content_enco
         (UTF8, {"content_encoding": "gzip"}, "not gzip"),
         (gzip.compress(UTF8)[:-1], {"content_encoding": "gzip"}, "not gzip"),
         (zlib.compress(UTF8)[:-1], {"content_encoding": "deflate"}, "not deflate"),
+        (gzip.compress(UTF8) + b"more", {"content_encoding": "gzip"}, "not gzip"),
+        (gzip.compress(b"") * 10_000, {"content_encoding": "gzip"}, "more than 100 gzip streams"),
         (b"1", {"content_type": "a/b; charset=utf-16"}, "not utf-16"),
         (UTF8, {"content_type": "a/b; charset=klingon"}, "unknown charset, 'klingon'"),
         (UTF8, {"content_type": "a/b; charset=punycode"}, "unknown charset"),

@@ -1,9 +1,8 @@
 """Undoing the compression and the charset that a message's properties declare."""
 
 import codecs
-import gzip
-import io
 import zlib
+from contextlib import suppress
 from email.message import Message as MimeHeaders
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from twopool.errors import InvalidBody
 
 LARGEST_INFLATED = 64 << 20
+MOST_STREAMS = 100
 
 NO_PROPERTIES = b"\0\0"
 
@@ -19,6 +19,7 @@ _HAS_TYPE, _HAS_ENCODING = 0x80, 0x40
 _SEMICOLON = ord(";")
 
 _COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate"}
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _READ_AS_UTF8 = ("utf-8", "utf-8-sig", "ascii")
 # Python's own codecs, which are no charsets. The first two take quadratic time.
 _NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "undefined")
@@ -82,19 +83,20 @@ def _codec(charset: str) -> str | None:
 
 
 def _inflate(body: bytes, compression: str) -> bytes:
-    try:
-        if compression == "gzip":
-            inflated = gzip.GzipFile(fileobj=io.BytesIO(body)).read(LARGEST_INFLATED + 1)
-        else:
-            stream = zlib.decompressobj()
-            inflated = stream.decompress(body, LARGEST_INFLATED + 1)
-            if len(inflated) <= LARGEST_INFLATED and (not stream.eof or stream.unused_data):
-                raise EOFError
-    except (OSError, EOFError, zlib.error):
-        raise InvalidBody(f"the body is not {compression}, as its content_encoding says") from None
-    if len(inflated) > LARGEST_INFLATED:
-        raise InvalidBody(f"the body inflates past the limit of {LARGEST_INFLATED >> 20} MiB")
-    return inflated
+    """A body may be several streams in a row. `gzip` would take seconds over a million of them."""
+    parts, room = [], LARGEST_INFLATED
+    for _ in range(MOST_STREAMS):
+        stream = zlib.decompressobj(_WINDOW_BITS[compression])
+        with suppress(zlib.error):
+            parts.append(stream.decompress(body, room + 1))
+            room -= len(parts[-1])
+        if room < 0:
+            raise InvalidBody(f"the body inflates past the limit of {LARGEST_INFLATED >> 20} MiB")
+        if not stream.eof:
+            raise InvalidBody(f"the body is not {compression}, as its content_encoding says")
+        if not (body := stream.unused_data):
+            return b"".join(parts)
+    raise InvalidBody(f"the body has more than {MOST_STREAMS} {compression} streams")
 
 
 def _transcode(body: bytes, charset: str) -> bytes:
