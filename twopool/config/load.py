@@ -1,5 +1,6 @@
 """Reading the file, the environment and `.env`. A flag beats those two, which beat the file."""
 
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,14 +54,27 @@ class _Overrides(_Environment):
 E = TypeVar("E", bound=_Environment)
 
 
+framework_settings: Callable[[], Mapping[str, Any]] = dict
+"""Django's `TWOPOOL`. It has the keys of `Settings`, and those of the file, which it replaces."""
+
+
 def load_settings(**flags: object) -> Settings:
     """A flag that is None was not given."""
-    return _read_environment(Settings, **{k: v for k, v in flags.items() if v is not None})
+    given = {k: v for k, v in flags.items() if v is not None}
+    settings = _read_environment(Settings, **given)
+    unset = Settings.model_fields.keys() - settings.model_fields_set
+    more = {k: v for k, v in framework_settings().items() if k in unset and v}
+    return _read_environment(Settings, **given, **more) if more else settings
 
 
 def load_config(path: str | Path | None = None) -> Config:
-    path = load_settings(config=path).config
-    written = read_toml(path)
+    settings = load_settings(config=path)
+    written = {k: v for k, v in framework_settings().items() if k not in Settings.model_fields}
+    if written and "config" not in settings.model_fields_set:
+        path = "settings.TWOPOOL"
+    else:
+        path = settings.config
+        written = read_toml(path)
     overrides = _read_environment(_Overrides).model_dump(exclude_none=True)
     if "routes" in overrides and isinstance(routes := written.get("routes"), dict):
         overrides["routes"] = {_route(key, routes): v for key, v in overrides["routes"].items()}
