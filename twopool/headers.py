@@ -1,6 +1,7 @@
 """twopool's own headers: what it records on a message as it travels. They are a stored format."""
 
 import math
+from collections.abc import Callable
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, get_args
@@ -103,6 +104,12 @@ class Headers(NamedTuple):
 
 def header_name(field: str) -> str:
     return "twopool-" + field.replace("_", "-")
+
+
+def value_reader(field: str) -> Callable[[bytes], Any]:
+    """From a header's raw value to the field's. What is empty or invalid gives None."""
+    parse = _FIELDS[header_name(field).encode()][1]
+    return lambda raw: parse(raw) if raw else None
 
 
 def number(value: object) -> int | None:
