@@ -11,7 +11,9 @@ from twopool.devbroker.node import throwaway_cluster
 
 @pytest.fixture
 def nodes():
-    with throwaway_cluster(3, advanced=QUICK_DEAD_LETTERS) as cluster:
+    # RabbitMQ 4.3 would keep a dead node's deliveries for a minute.
+    quick = QUICK_DEAD_LETTERS.replace("}]}]", "}, {consumer_disconnected_timeout, 3000}]}]")
+    with throwaway_cluster(3, advanced=quick) as cluster:
         yield cluster
 
 

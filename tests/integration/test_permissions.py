@@ -1,5 +1,6 @@
 """Real users, with exactly the permissions that the manual lists."""
 
+import asyncio
 import re
 import secrets
 
@@ -9,6 +10,8 @@ from yarl import URL
 from tests.support import eventually
 from tests.support.commands import ROOT
 from tests.support.sampling import quickly_sampling_node
+from twopool.broker.session import RabbitSession
+from twopool.errors import Rejected
 
 ROW = re.compile(r"^\| (\w+) \| `(.*)` \| `(.*)` \| `(.*)` \| (\w+) \|$", re.MULTILINE)
 SHOP = """
@@ -78,5 +81,16 @@ def test_a_missing_permission_is_one_line(users, cli):
     result = cli("declare", env=users["worker"])
     assert result.returncode == 1
     assert re.fullmatch(
-        r"Error: .*access to exchange 'shop' .* refused for user .*\n", result.stderr
+        r"Error: .*access to exchange 'shop[.\w]*' .* refused for user .*\n", result.stderr
     )
+
+
+async def test_a_worker_can_count_its_queue_but_a_lock_takes_more(users, cli, client):
+    await asyncio.to_thread(cli, "declare", env=users["declarer"])
+    client.publish_many("shop", "emails", range(3))
+    async with RabbitSession([URL(users["worker"]["TWOPOOL_URL"])], "test") as session:
+        for queue, backlog in (("shop.emails.primary", 3), ("shop.emails.secondary", 0)):
+            assert await (await session.subscribe(queue, lambda _: None)).backlog() == backlog
+        with pytest.raises(Rejected) as refusal:
+            await session.try_lock("shop.lock")
+        assert (refusal.value.code, session.reconnects) == (403, 0)
