@@ -66,7 +66,7 @@ def test_a_queue_that_is_deleted_and_at_once_made_again_is_read_and_bound(rig, t
     assert worker.alive
 
 
-def test_a_worker_is_ready_only_if_the_broker_took_its_bindings(rig, write, free_port):
+def test_a_worker_is_ready_only_if_the_broker_took_its_bindings(rig, write, free_port, cli):
     key = "#.a.#.b.#"
     rig.configure("[routes.work]\n[routes.other]")
     rig.client.declare_queue("trial")
@@ -93,6 +93,9 @@ def test_a_worker_is_ready_only_if_the_broker_took_its_bindings(rig, write, free
         status, text = Probe(free_port).get("/readyz")
         assert (status, reason in text, key in text) == (503, True, True)
     rig.settle()
+    declared = cli("declare")
+    assert declared.returncode == (3 if reason else 0)
+    assert (reason or "") in declared.stderr
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 from tests.support import soon
 from tests.support.nodes import busy_queue
 from tests.support.proxy import Proxy
+from tests.support.waiting import PATIENCE
 from twopool.broker.session import RabbitSession
 from twopool.config import parse_urls
 from twopool.devbroker.node import throwaway_node
@@ -36,7 +37,6 @@ async def test_a_long_hold_is_granted_or_ends_with_what_to_set(session, client):
     asking = await session.subscribe("q", got.extend, longest_hold=3600)
     await asking.set_prefetch(1)
     await soon(lambda: got)
-    await asking.set_prefetch(0)
     plain = await session.subscribe("q", got.extend)
     await plain.set_prefetch(1)
 
@@ -79,7 +79,8 @@ async def test_bytes_that_piled_up_during_a_pause_do_not_count_as_news(url):
         await soon(lambda: session.heard_at > paused_at or lock.lost.done())
 
 
-async def test_a_cut_connection_to_a_living_node_strands_nothing(url, client):
+async def test_a_cut_connection_to_a_living_node_strands_nothing(url, client, monkeypatch):
+    monkeypatch.setattr("twopool.broker.subscription.LOOK_TAKES", PATIENCE)
     client.declare_queue("q", QUORUM)
     client.publish_many("", "q", range(3))
     with Proxy(url) as proxy:
@@ -92,3 +93,22 @@ async def test_a_cut_connection_to_a_living_node_strands_nothing(url, client):
             await soon(subscription.ended.done)
     assert not any(map(subscription.has_stranded, (1, 2, 3)))
     await soon(lambda: client.count("q") == 3)
+
+
+@pytest.mark.parametrize("held", [0, 1])
+async def test_a_queue_that_was_replaced_during_a_pause_is_read_again(session, client, held):
+    got = []
+    subscription = await session.subscribe("q", got.extend, longest_hold=60)
+    await subscription.set_prefetch(5)
+    client.publish("", "q", b"old")
+    await soon(lambda: got)
+    if not held:
+        subscription.ack(got[0].tag)
+    await subscription.set_prefetch(0)
+    client.delete_queue("q")
+    client.declare_queue("q", QUORUM)
+    client.publish("", "q", b"new")
+
+    await subscription.set_prefetch(5)
+
+    await soon(lambda: got[-1].body == b"new")

@@ -18,6 +18,10 @@ class NotReady(TopologyError):
     """The route cannot run yet, but may later with no change to the configuration."""
 
 
+class BindingRefused(NotReady):
+    """The broker will not make a binding. The rest of the route is declared."""
+
+
 async def ensure_shared(admin: Admin, names: Names) -> None:
     for item in plan.shared(names):
         if conflict := await declare_or_compare(admin, item):
@@ -72,7 +76,7 @@ async def if_permitted(lookup: Awaitable[bool]) -> bool | None:
 
 async def _subscribe(admin: Admin, route: str, bindings: list[Binding]) -> None:
     """One binding that cannot be made does not keep the route from its others."""
-    missing, problems = set(), []
+    missing, refused = set(), []
     for binding in bindings:
         if await if_permitted(admin.has_exchange(binding.exchange)) is False:
             missing.add(binding.exchange)
@@ -82,8 +86,9 @@ async def _subscribe(admin: Admin, route: str, bindings: list[Binding]) -> None:
         except Rejected as refusal:
             if refusal.code == 403:
                 raise
-            problems.append(f"cannot bind {binding.exchange} with key {binding.key!r}: {refusal}")
+            refused.append(f"cannot bind {binding.exchange} with key {binding.key!r}: {refusal}")
+    if refused:
+        raise BindingRefused(f"route {route} {'; and '.join(refused)}")
     if missing:
-        problems.append(f"binds an exchange that does not exist yet: {', '.join(sorted(missing))}")
-    if problems:
-        raise NotReady(f"route {route} {'; and '.join(problems)}")
+        exchanges = ", ".join(sorted(missing))
+        raise NotReady(f"route {route} binds an exchange that does not exist yet: {exchanges}")
