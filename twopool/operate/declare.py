@@ -1,10 +1,15 @@
 """Creating what is missing, and sending stray messages back to their routes."""
 
-from contextlib import suppress
-
 from twopool.errors import TopologyError
 from twopool.operate.live import LiveNamespace
-from twopool.topology.declare import MAKE_ROOM, MIGRATE, NotReady, ensure_route, ensure_shared
+from twopool.topology.declare import (
+    MAKE_ROOM,
+    MIGRATE,
+    BindingRefused,
+    NotReady,
+    ensure_route,
+    ensure_shared,
+)
 from twopool.topology.drift import Drift
 
 
@@ -27,9 +32,16 @@ def refuse_foreign(drift: Drift) -> None:
 
 async def ensure_all(live: LiveNamespace) -> None:
     await ensure_shared(live.session, live.names)
+    refusals = []
     for name, route in live.config.routes.items():
-        with suppress(NotReady):  # the next survey tells, and the other routes need not wait
+        try:
             await ensure_route(live.session, live.names, name, route)
+        except BindingRefused as refusal:
+            refusals.append(str(refusal))
+        except NotReady:
+            continue  # the next survey tells, and the other routes need not wait
+    if refusals:
+        raise TopologyError("; ".join(refusals))
 
 
 async def return_strays(live: LiveNamespace) -> int:
