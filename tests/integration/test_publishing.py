@@ -42,6 +42,20 @@ async def test_many_arrive_in_order_each_with_its_own_id(publisher, client):
     assert len({fields(message.properties)["message_id"] for message in messages}) == 2500
 
 
+async def test_messages_made_from_one_draft_differ_where_they_should(publisher, client):
+    ids, began = [], time.time() * 1000 - 1
+    for data in (1, 2, b"3", 4):
+        ids.append(await publisher.publish("emails", data))
+        await asyncio.sleep(0.002)
+    messages = client.take("inbox")
+    assert [fields(each.properties)["message_id"][1:].decode() for each in messages] == ids
+    assert len(set(ids)) == 4
+    kinds = [fields(each.properties)["content_type"].endswith(b"json") for each in messages]
+    assert kinds == [True, True, False, True]
+    sent = [each.header("twopool-sent") for each in messages]
+    assert began <= sent[0] < sent[1] < sent[2] < sent[3] <= time.time() * 1000
+
+
 async def test_a_bad_item_says_how_many_before_it_were_published(publisher, client):
     with pytest.raises(ConfigError, match="cannot be sent as JSON") as raised:
         await publisher.publish_many("emails", [1, 2, object(), 4])

@@ -24,6 +24,8 @@ from twopool.broker.send_queue import TICK, KnownQueues, SendQueue
 from twopool.errors import BrokerError, Rejected, Unavailable
 from twopool.wire.frames import Closed
 
+JUST_NOW = 0.002
+
 is_driving = ContextVar("is_driving", default=False)
 """True in a signal handler or a log handler that has interrupted the reading and writing."""
 
@@ -40,12 +42,15 @@ class BlockingFuture:
         self._error: BaseException | None = None
 
     def __await__(self) -> Generator[None, None, None]:
+        self.result()
+        yield from ()
+
+    def result(self) -> None:
         if not self._is_done:
             self._sender.wait(self)
         if self._error is not None:
             error, self._error = self._error, None  # its traceback would hold this in a cycle
             raise error
-        yield from ()
 
     def done(self) -> bool:
         return self._is_done
@@ -176,14 +181,25 @@ class BlockingSender:
         try:
             self._driver = threading.get_ident()
             is_driving.set(True)
-            self._step(future)
+            if self._is_fresh():
+                self._guarded(self._queue.flush)
+            else:
+                self._guarded(self._step, future)
             while not future.done() and time.monotonic() <= deadline:
                 self._wait_for_news()
-                self._step(future)
+                self._guarded(self._step, future)
+            self._queue.has_waiting()  # which frees the bodies that are confirmed
         finally:
             self._end_turn(future)
 
     # Reading and writing, by one caller at a time.
+
+    def _is_fresh(self) -> bool:
+        """If not, it reads first, so that nothing is written to a connection that has closed."""
+        connection = self._session.connection
+        if connection is None or self._queue.confirms is None or self._lookups:
+            return False
+        return time.monotonic() - connection.heard_at < JUST_NOW
 
     def _wait_for_news(self) -> None:
         readers, writer = [self._woken], None
@@ -197,12 +213,14 @@ class BlockingSender:
                 self._woken.recv(4096)
 
     def _step(self, own: BlockingFuture) -> None:
-        """It reads first, so that nothing is written to a connection that closed while idle."""
-        try:
-            self._session.exchange()
+        self._session.exchange()
+        if not own.done():
             self._run_timers()
-            if self._queue.has_waiting() or self._lookups or not own.done():
-                self._write()
+            self._write()
+
+    def _guarded(self, function: Callable[..., None], *arguments: object) -> None:
+        try:
+            function(*arguments)
         except BaseException:
             # Ctrl-C can strike between any two lines, and leave the messages misnumbered.
             if connection := self._session.connection:

@@ -14,6 +14,8 @@ from twopool.broker.send_queue import PAUSE, TICK, KnownQueues, SendQueue
 from twopool.broker.session import RabbitSession
 from twopool.errors import AccessRefused, BrokerError, Rejected, Unavailable
 
+WRITE_EVERY = 32  # so that the broker is at work while the caller makes more
+
 
 class RabbitSender:
     """With no `timeout`, it tries until the message is confirmed or its future is cancelled."""
@@ -26,6 +28,7 @@ class RabbitSender:
         self._opening: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
         self._flushing = self._is_closed = False
+        self._unwritten = 0
         self._timer: asyncio.TimerHandle | None = None
         self._known = KnownQueues()
         self._looking = asyncio.Lock()
@@ -40,8 +43,12 @@ class RabbitSender:
             future.set_exception(Unavailable("the publisher was closed"))
             return future
         self._queue.add(exchange, key, properties, body, future)
+        self._unwritten += 1
         if not self._flushing:
             self._flush_soon()
+        elif self._unwritten >= WRITE_EVERY:
+            self._unwritten = 0
+            self._queue.flush()
         return future
 
     async def require(self, queue: str) -> None:
@@ -84,7 +91,7 @@ class RabbitSender:
 
     def _flush(self) -> None:
         """Once a turn of the loop, so that many messages share one write."""
-        self._flushing = False
+        self._flushing, self._unwritten = False, 0
         queue = self._queue
         if self._is_closed:
             return

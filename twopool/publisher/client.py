@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Self, Unpack
 
 from twopool.broker.blocking_sender import BlockingSender
-from twopool.broker.port import Broker
+from twopool.broker.port import Broker, Sender
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings, load_settings
@@ -20,6 +20,7 @@ from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
 
+_MOST_DRAFTS = 1000
 _UNTRACED: AbstractContextManager[None] = nullcontext()
 
 
@@ -38,6 +39,7 @@ class Publisher:
         self.settings: Settings = load_settings(url=url)
         self._rabbit = Rabbit(self.settings.urls)
         self._names = Names(namespace)
+        self._plain_drafts: dict[str, Draft] = {}
 
     @property
     def broker(self) -> Broker:
@@ -53,7 +55,11 @@ class Publisher:
         Raises `Unroutable`, `Unavailable` or `Rejected` if it was not published, and
         `OutcomeUnknown` if it may have been.
         """
-        return await self._publish(self._sender(), route, data, options)
+        if options or not (draft := self._plain_draft(route)):
+            return await self._publish(self._sender(), route, data, options)
+        message_id, message = draft.message(data)
+        await self._sender().send(*message)
+        return message_id
 
     async def publish_many(
         self, route: str, items: Iterable[object], **options: Unpack[Options]
@@ -63,12 +69,19 @@ class Publisher:
 
     def publish_sync(self, route: str, data: object, **options: Unpack[Options]) -> str:
         """`publish` for blocking code. Safe in any thread or greenlet, and after a fork."""
-        return finish(self._publish(self._blocking_sender(), route, data, options))
+        if stand_in.current:
+            return finish(self._publish(self._sender(), route, data, options))
+        if options or not (draft := self._plain_draft(route)):
+            return finish(self._publish(self._blocking_sender(), route, data, options))
+        message_id, message = draft.message(data)
+        self._blocking_sender().send(*message).result()
+        return message_id
 
     def publish_many_sync(
         self, route: str, items: Iterable[object], **options: Unpack[Options]
     ) -> int:
-        return finish(self._publish_many(self._blocking_sender(), route, items, options))
+        sender = self._sender() if stand_in.current else self._blocking_sender()
+        return finish(self._publish_many(sender, route, items, options))
 
     async def __aenter__(self) -> Self:
         self._senders.hold()
@@ -105,6 +118,16 @@ class Publisher:
                 facts["messaging.batch.message_count"] = count
         return count
 
+    def _plain_draft(self, route: str) -> Draft | None:
+        """Calls with no options and no trace can all use one draft, and need nothing else."""
+        if stand_in.current or tracing.is_on() or type(route) is not str:
+            return None
+        if (draft := self._plain_drafts.get(route)) is None:
+            draft = Draft(self._names, route, {}, self.clock)
+            if len(self._plain_drafts) < _MOST_DRAFTS:
+                self._plain_drafts[route] = draft
+        return draft
+
     def _span(
         self, sender: AnySender, route: str, draft: Draft, options: Options
     ) -> AbstractContextManager[dict[str, str | int] | None]:
@@ -117,10 +140,13 @@ class Publisher:
     def _sender(self) -> AnySender:
         if stand_in.current:
             return stand_in.current.broker.sender("publisher")
-        return self._senders.get(lambda: self._rabbit.sender("publisher", self._timeout))
+        return self._senders.get(self._new_sender)
 
-    def _blocking_sender(self) -> AnySender:
-        if stand_in.current:
-            return self._sender()
-        urls = self._rabbit.urls
-        return self._blocking.get(lambda: BlockingSender(urls, "publisher", self._timeout))
+    def _new_sender(self) -> Sender:
+        return self._rabbit.sender("publisher", self._timeout)
+
+    def _blocking_sender(self) -> BlockingSender:
+        return self._blocking.get(self._new_blocking_sender)
+
+    def _new_blocking_sender(self) -> BlockingSender:
+        return BlockingSender(self._rabbit.urls, "publisher", self._timeout)

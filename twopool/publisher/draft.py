@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple, TypedDict
 from uuid import UUID
 
 from twopool.bodies.content import PLAIN, content_of
@@ -21,6 +22,7 @@ from twopool.wire import tables
 from twopool.wire.properties import Properties
 
 _TEXT_PROPERTIES = ("message_id", "correlation_id", "content_type", "content_encoding", "type")
+_SENT = b"\x0ctwopool-sentl"  # the header's name and type, which 8 bytes follow
 
 Sealed = tuple[str, str, bytes, bytes]  # exchange, routing key, properties, body
 
@@ -45,6 +47,18 @@ class Options(TypedDict, total=False):
     type: str | None
 
 
+class _Form(NamedTuple):
+    """A sealed message, with gaps in its properties for the time and the id."""
+
+    content_type: bytes
+    only_at_ms: int | None
+    exchange: str
+    key: str
+    start: bytes
+    middle: bytes
+    end: bytes
+
+
 class Draft:
     """One call's options, checked once for all of its messages."""
 
@@ -61,34 +75,40 @@ class Draft:
         self._fields: dict[str, bytes] = {}
         self._entries: list[tables.Entry] = []
         self._serialize: Callable[[object], tuple[bytes, bytes]] = serialize
+        self._form: _Form | None = None
         if options:
             self._read_schedule(options)
             self._read_properties(options)
 
     def message(self, data: object) -> tuple[str, Sealed]:
-        """Its id, and what to send."""
-        return self._message(*self._serialize(data))
-
-    def _message(self, body: bytes, content_type: bytes) -> tuple[str, Sealed]:
-        now = self._clock.unix_ms()
-        fields = {"content_type": content_type, "message_id": _new_id()} | self._fields
-        headers = self._headers._replace(sent=now)
-        envelope = Envelope(Properties(fields, self._entries), body, headers)
-        return tables.text(fields["message_id"]), self._seal(envelope, now)
+        """Its id, and what to send. Most differ from the last only in time, id and body."""
+        body, content_type = self._serialize(data)
+        now, form = int(self._clock.wall() * 1000), self._form
+        if form is not None:
+            same_type, same_time, exchange, key, start, middle, end = form
+            if content_type == same_type and same_time in (None, now):
+                made = os.urandom(16).hex()
+                properties = b"".join((start, now.to_bytes(8), middle, made.encode(), end))
+                return made, (exchange, key, properties, body)
+        return self._seal_new(body, content_type, now)
 
     def messages(self, items: Iterable[object]) -> Iterator[Sealed]:
-        """Those made in one millisecond differ only in id and body, so most need no sealing."""
-        made = None
-        for data in items:
-            body, content_type = self._serialize(data)
-            if made != (now := (self._clock.unix_ms(), content_type)):
-                first_id, sealed = self._message(body, content_type)
-                exchange, key, properties, sealed_body = sealed
-                made = now if len(sealed_body) == len(body) else None  # or else it is packed
-                before, _, after = properties.rpartition(first_id.encode())
-                yield sealed
-            else:
-                yield exchange, key, before + _new_id() + after, body
+        return map(itemgetter(1), map(self.message, items))
+
+    def _seal_new(self, body: bytes, content_type: bytes, now: int) -> tuple[str, Sealed]:
+        made = os.urandom(16).hex().encode()
+        fields = {"content_type": content_type, "message_id": made} | self._fields
+        headers = self._headers._replace(sent=now)
+        sealed = self._seal(Envelope(Properties(fields, self._entries), body, headers), now)
+        exchange, key, properties, sealed_body = sealed
+        if fields["message_id"] is made and len(sealed_body) == len(body):  # or else it is packed
+            before, _, end = properties.rpartition(made)
+            at = before.rindex(_SENT) + len(_SENT)
+            same_time = now if self.is_scheduled else None  # its way through the ladder changes
+            self._form = _Form(
+                content_type, same_time, exchange, key, before[:at], before[at + 8 :], end
+            )
+        return tables.text(fields["message_id"]), sealed
 
     def again(self, old: Envelope) -> Sealed:
         """A message that was sent before. It keeps its bytes and origin, and loses its history."""
@@ -110,6 +130,7 @@ class Draft:
         """Add a trace's headers, unless the caller has set one of them."""
         if trace and not any(tables.text(name) in trace for name, _ in self._entries):
             self._entries += tables.entries_of(trace)
+            self._form = None
 
     @property
     def is_scheduled(self) -> bool:
@@ -174,10 +195,6 @@ def _serialize_bytes_only(data: object) -> tuple[bytes, bytes]:
             "encode it yourself, and publish the bytes"
         )
     return body, content_type
-
-
-def _new_id() -> bytes:
-    return os.urandom(16).hex().encode()
 
 
 def _text(name: str, value: object, longest: int) -> bytes:
