@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pamqp import frame
 from pamqp.base import Frame
-from pamqp.commands import Basic, Channel, Confirm, Connection, Queue
+from pamqp.commands import Basic, Channel, Confirm, Connection, Exchange, Queue
 from pamqp.header import ProtocolHeader
 
 _HEAD = struct.Struct(">BHI")
@@ -68,6 +68,10 @@ class BareClient:
 
     def declare(self, queue: str, arguments: dict[str, Any]) -> None:
         self._call(Queue.Declare(queue=queue, durable=True, arguments=arguments))
+
+    def bind(self, queue: str, exchange: str) -> None:
+        self._call(Exchange.Declare(exchange=exchange, durable=True))
+        self._call(Queue.Bind(queue=queue, exchange=exchange, routing_key=queue))
 
     def inspect(self, queue: str) -> tuple[int, int]:
         """How many messages are ready, and how many consumers there are."""

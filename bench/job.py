@@ -36,6 +36,8 @@ class Job:
     toml: str = ""  # twopool's route settings, beyond its defaults
     http: str = ""
     dedup_url: str = ""
+    outbox_url: str = ""
+    same_message: bool = False  # the bare socket publishes as twopool does
 
     @classmethod
     def from_environment(cls) -> Self:

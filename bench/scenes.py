@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from bench import footprint, throughput, waits
+from bench import footprint, outbox, throughput, waits
 from bench.arena import Link
 from bench.entrants import (
     AIO_PIKA,
@@ -70,6 +70,9 @@ _FEWER_RETRIES = {
     "taskiq": 4000,
 }
 _BATCHES = {"batch": True, "toml": _BUFFER}
+_MANY = TWOPOOL.plus("many", job={"publisher": "many"})
+_SAME_MESSAGE = BARE.plus("same-message", job={"same_message": True})
+_OUTBOX = TWOPOOL.plus("outbox", module="outbox")
 _OTHERS = (*PEERS, CELERY_TWO)
 
 HEADLINES = [
@@ -83,7 +86,7 @@ HEADLINES = [
         "publish",
         "Publish with confirms, 250 in flight for async clients",
         throughput.publish,
-        (TWOPOOL, TWOPOOL.plus("many", job={"publisher": "many"}), *PEERS, BARE),
+        (TWOPOOL, _MANY, *PEERS, BARE, _SAME_MESSAGE),
     ),
     Scene(
         "retry",
@@ -193,9 +196,17 @@ HANDLERS = [
         "publish-sync",
         "Publish with confirms from one thread, a message at a time",
         throughput.publish,
-        (TWOPOOL, DRAMATIQ, DRAMATIQ.plus("classic", job={"classic": True}), BARE),
+        (TWOPOOL, DRAMATIQ, DRAMATIQ.plus("classic", job={"classic": True}), BARE, _SAME_MESSAGE),
         (CELERY,),
         Job(publisher="sync"),
+    ),
+    Scene("outbox", "Relay a backlog from PostgreSQL", outbox.backlog, (_MANY, _OUTBOX)),
+    Scene(
+        "outbox-wait",
+        "From a commit on PostgreSQL to the handler, on an idle system",
+        outbox.wait,
+        (_OUTBOX,),
+        job=Job(handler="scripted", work_seconds=0),
     ),
 ]
 

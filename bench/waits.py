@@ -16,7 +16,7 @@ BACKLOG = 5000
 TIMED = Letter("timed")
 
 
-def _waits(trial: Trial, sent: list[int]) -> Figures:
+def of(trial: Trial, sent: list[int]) -> Figures:
     """A message that is still waiting at the cut-off counts with its wait so far."""
     finished = trial.within(CUT_OFF, lambda: trial.probe.starts().keys() >= set(sent))
     starts, now = trial.probe.starts(), time.monotonic_ns()
@@ -34,7 +34,7 @@ def _measure(trial: Trial, fresh: Sample) -> Figures:
     before = trial.done + cells[FAILED] - len(trial.probe.starts())
     sent = trial.stream(fresh, seconds)
     others = trial.done + cells[FAILED] - len(trial.probe.starts()) - before
-    return {"others": max(others, 0) / seconds, "memory": trial.megabytes()} | _waits(trial, sent)
+    return {"others": max(others, 0) / seconds, "memory": trial.megabytes()} | of(trial, sent)
 
 
 def _warm_up(trial: Trial, fresh: Sample) -> None:
@@ -93,7 +93,7 @@ def outage(trial: Trial) -> Figures:
     if not starts:
         raise trial.failure("nothing ran after the outage")
     success = min(starts) + trial.job.work_seconds * 1e9
-    return _waits(trial, [moment for moment in sent if 0 <= moment - success <= 1e9])
+    return of(trial, [moment for moment in sent if 0 <= moment - success <= 1e9])
 
 
 def neighbour(trial: Trial) -> Figures:

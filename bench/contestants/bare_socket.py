@@ -9,6 +9,10 @@ from bench.contestants import recipe
 from bench.job import Letter, encode, payload
 from bench.probe import DONE, FAILED
 from bench.work import IN_FLIGHT, cells, job
+from twopool.clock import Clock
+from twopool.publisher.draft import Draft
+from twopool.topology.names import Names
+from twopool.wire import frames as wire
 
 QUEUE = "bare"
 QUORUM = {"x-queue-type": "quorum"}
@@ -19,7 +23,7 @@ retries = job.handler == "scripted"
 for name, arguments in (recipe.queues(QUEUE) if retries else {QUEUE: QUORUM}).items():
     client.declare(name, arguments)
 body = encode(payload(job.size))
-message = Sample(QUEUE, "", QUEUE, PERSISTENT, body).encoder()(body)
+plain = Sample(QUEUE, "", QUEUE, PERSISTENT, body).encoder()(body)
 
 
 def work(pool: str) -> None:
@@ -32,10 +36,18 @@ def work(pool: str) -> None:
 
 
 def sample(letter: Letter) -> None:
-    client.fill([message])
+    client.fill([plain])
+
+
+def _as_twopool_sends_it() -> bytes:
+    """Mandatory, through an exchange, and with an id, a content type and a header."""
+    client.bind(QUEUE, QUEUE)
+    _, sealed = Draft(Names(QUEUE), QUEUE, {}, Clock()).message(payload(job.size))
+    return wire.publish(1, wire.address(*sealed[:2]), *sealed[2:], wire.FRAME_MAX)
 
 
 def publish() -> None:
+    message = _as_twopool_sends_it() if job.same_message else plain
     while job.publisher == "sync":
         client.publish(message)
         client.await_confirms()
