@@ -11,7 +11,7 @@ SECONDS = 2
 RETRIED = 40_000
 
 
-def _between(first: Reading, last: Reading) -> Figures:
+def between(first: Reading, last: Reading) -> Figures:
     count = last.done - first.done
     per_message = 1e6 / max(count, 1)
     return {
@@ -23,7 +23,7 @@ def _between(first: Reading, last: Reading) -> Figures:
 
 def _finish(trial: Trial, first: Reading, count: int, cut_off: float) -> Figures:
     finished = trial.within(cut_off, lambda: trial.done >= count)
-    figures = _between(first, trial.read()) | {"messages": count, "cut_off": not finished}
+    figures = between(first, trial.read()) | {"messages": count, "cut_off": not finished}
     if finished:
         trial.verify_empty()
     return figures
@@ -62,4 +62,4 @@ def publish(trial: Trial) -> Figures:
     first, last = _read_after(trial, 0.2), _read_after(trial, 1.5 * trial.scale)
     trial.stop()
     trial.expect("all to be queued", lambda: trial.client.inspect(sample.queue)[0] >= last.done)
-    return _between(first, last) | {"messages": last.done}
+    return between(first, last) | {"messages": last.done}
