@@ -1,0 +1,105 @@
+"""Measurements of the operator's commands, from the start of the process to its end."""
+
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from bench.bare import Sample
+from bench.entrants import Entrant
+from bench.results import Figures
+from bench.trial import ROOT, Trial, TrialError
+from twopool.envelope import Envelope
+from twopool.headers import Headers, QueueRole
+from twopool.policy import ladder
+from twopool.topology.names import Names
+from twopool.wire.properties import Properties
+
+RELEASE = "2dab5b4"
+RELEASED = Entrant("released", "twopool", 0)
+
+ROUTE, NAMES = "orders", Names("bench")
+HOURS_MS = ladder.ttl_ms(16)
+POLL_SECONDS = 0.02
+ERRORS, GROUPS = 5, 200
+
+
+def command(trial: Trial, line: str, count: int = 100_000, removes: float = 0) -> Figures:
+    """`line` is the command's arguments, and `removes` the share of messages that it takes."""
+    count, folder = int(count * trial.scale), Path(trial.job.folder)
+    (folder / "twopool.toml").write_text(f'namespace = "{NAMES.namespace}"\n[routes.{ROUTE}]')
+    env = {name: text for name, text in os.environ.items() if "TWOPOOL_" not in name}
+    source = _released(folder) if trial.entrant is RELEASED else ROOT
+    env |= {"TWOPOOL_URL": trial.job.url, "PYTHONPATH": str(source)}
+    is_waiting = line.startswith("waiting")
+    queue = NAMES.level(16) if is_waiting else NAMES.queue(ROUTE, QueueRole.PARKED)
+
+    _run("declare", folder, env)
+    _run(line, folder, env)  # on no messages, so that its code is compiled
+    trial.client.fill(_failed_messages(count, is_waiting))
+    seconds, cpu, memory = _run(line, folder, env)
+    trial.expect("its consumers to go", lambda: not trial.client.inspect(queue)[1])
+    if (left := trial.client.inspect(queue)[0]) != count - round(count * removes):
+        raise TrialError(f"it left {left} of {count} messages")
+    return {
+        "rate": count / seconds,
+        "cpu": 1e6 * cpu / count,
+        "messages": count,
+        "memory": memory / 1e6,
+    }
+
+
+def _released(folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", RELEASE, "twopool"], cwd=ROOT)
+    (source := folder / "released").mkdir()
+    subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
+    return source
+
+
+def _failed_messages(count: int, is_waiting: bool) -> Iterator[bytes]:
+    """As a worker writes them, each with an id and times of its own."""
+    began = int(time.time() * 1000) - count
+    role, delay_ms = (QueueRole.SECONDARY, HOURS_MS) if is_waiting else (QueueRole.PARKED, 0)
+    exchange, key, levels = NAMES.target(ROUTE, role, delay_ms)
+    for number in range(count):
+        at = began + number
+        headers = Headers(
+            sent=at - 60_000,
+            group=f"customer-{number % GROUPS}",
+            exchange=NAMES.exchange,
+            routing_key=ROUTE,
+            attempts=3,
+            error=f"ConnectionError: server {number % ERRORS} refused the connection",
+            first_failed=at - 59_000,
+            last_failed=at,
+            **{"due": at + delay_ms} if is_waiting else {"reason": "exhausted", "parked": at},
+        )
+        fields = {"content_type": b"application/json", "message_id": b"%032x" % number}
+        body = (b'{"id": %d, "note": "' % number).ljust(218, b"x") + b'"}'
+        properties, _ = Envelope(Properties(fields), body, headers).seal(headers, levels)
+        yield Sample("", exchange, key, properties, body).encoder()(body)
+
+
+def _run(line: str, folder: Path, env: dict[str, str]) -> tuple[float, float, int]:
+    """Seconds, CPU seconds and the most resident bytes."""
+    arguments = [sys.executable, "-c", "from twopool.cli.main import main; main()", *line.split()]
+    began, cpu, memory = time.monotonic(), _children_cpu(), 0
+    with (folder / "output").open("wb") as output:
+        process = psutil.Popen(arguments, cwd=folder, env=env, stdout=output, stderr=output)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                memory = max(memory, process.memory_info().rss)
+            time.sleep(POLL_SECONDS)
+    if process.returncode:
+        raise TrialError((folder / "output").read_text(errors="replace")[-2000:])
+    return time.monotonic() - began, _children_cpu() - cpu, memory
+
+
+def _children_cpu() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
