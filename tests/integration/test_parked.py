@@ -18,9 +18,11 @@ from tests.support import eventually, fields, header_entries, odd_properties, so
 from tests.support.commands import TWOPOOL
 from tests.support.embedded import running
 from twopool import App, Park
+from twopool.broker import inbox
 from twopool.errors import TwopoolError
 from twopool.operate.messages import summary
 from twopool.operate.parked import export_line
+from twopool.operate.parked.queue import Parked
 from twopool.operate.reading import scan, turns
 from twopool.process_group import process_group
 
@@ -172,7 +174,7 @@ def test_a_command_refuses_while_another_consumer_holds_messages(park, client, m
 
 
 def test_a_command_fails_if_another_consumer_takes_messages_meanwhile(park, client, monkeypatch):
-    park(range(50))
+    park(range(34))
 
     def take_the_rest(_):
         client.take(PARKED)
@@ -182,6 +184,28 @@ def test_a_command_fails_if_another_consumer_takes_messages_meanwhile(park, clie
     done = twopool("parked", "export", "orders")
     assert done.exit_code == 3
     assert "another consumer took 18 message(s)" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["export", "replay"])
+def test_large_messages_after_tiny_ones_are_held_within_the_byte_limit(
+    park, client, monkeypatch, command
+):
+    monkeypatch.setattr(inbox, "MOST_BYTES", 300_000)
+    park(range(300))
+    park([b"x" * 100_000] * 40)
+    batches, chosen = [], Parked._scan
+
+    def watched(self, queue):
+        scanning, read = chosen(self, queue)
+        return (
+            scanning,
+            lambda batch: batches.append(sum(len(d.body) for d in batch)) or read(batch),
+        )
+
+    monkeypatch.setattr(Parked, "_scan", watched)
+    assert twopool("parked", command, "orders").exit_code == 0
+    assert (sum(batches) > 4_000_000, max(batches) <= 300_000) == (True, True)
+    assert client.count(SECONDARY if command == "replay" else PARKED) == 340
 
 
 def test_groups_are_bounded_when_every_error_differs(park, monkeypatch):

@@ -100,7 +100,7 @@ def test_list_counts_by_route_error_and_group_with_the_due_times(wait):
     ids=str,
 )
 def test_no_command_changes_the_order_in_which_the_rest_expire(wait, url, monkeypatch, command):
-    monkeypatch.setattr(scan, "LARGEST_PAGE", 100)
+    monkeypatch.setattr(scan, "LARGEST_PAGE", 50)
     monkeypatch.setattr(held, "CROWDED", 300)
     for first in range(0, 1500, 100):
         wait(range(first, first + 100))

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import gc
 import signal
 import sys
 import threading
@@ -49,6 +50,8 @@ class Request(Generic[M]):
             async with open_namespace(self.settings, self.config, Steps()) as live:
                 return await work(self.kind(live, selection or self.selection))
 
+        thresholds = gc.get_threshold()
+        gc.set_threshold(50_000)  # a page is thousands of objects, and none is in a cycle
         try:
             return asyncio.run(connected())
         except asyncio.CancelledError:
@@ -57,6 +60,8 @@ class Request(Generic[M]):
             if error.errno == errno.EPIPE:
                 raise
             raise TwopoolError(f"cannot write, so the result is incomplete: {error}") from None
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def _cancel_on_signals() -> None:

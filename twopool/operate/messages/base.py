@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from twopool.clock import Clock
 from twopool.errors import Rejected, TopologyError
-from twopool.headers import QueueRole
 from twopool.operate.live import LiveNamespace
 from twopool.operate.messages.message import StoredMessage
 from twopool.operate.messages.selection import Selection
@@ -37,6 +36,7 @@ class Messages(ABC):
         self._live = live
         self._selection = selection
         self._began_ms = Clock().unix_ms()
+        self._secondaries = {name: live.secondary(name).target[:2] for name in live.config.routes}
 
     async def summary(self, by: Sequence[str] = ()) -> Summary:
         """`by` has names from `FACTS`, or sources such as `json:customer`."""
@@ -88,8 +88,7 @@ class Messages(ABC):
         return None
 
     def _to_secondary(self, route: str, sealed: tuple[bytes, bytes]) -> Copy:
-        target = self._live.names.target(route, QueueRole.SECONDARY)
-        return Copy(target.exchange, target.key, *sealed)
+        return Copy(*self._secondaries[route], *sealed)
 
     async def _go_through(
         self, act: Act, is_wanted: Callable[[StoredMessage], bool] | None = None

@@ -2,21 +2,23 @@
 
 import base64
 import math
-from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from twopool.envelope import Envelope
-from twopool.headers import Headers, header_name
+from twopool.headers import Headers, header_name, value_reader
+from twopool.operate.messages.opening import Opening, learn_opening
 from twopool.wire import tables
 from twopool.wire.frames import Delivery
+from twopool.wire.layout import Layout, Name, layout_of
 from twopool.wire.properties import Properties
 from twopool.wire.tables import Malformed
 
 LONGEST_TEXT_BODY = 1 << 20  # escapes could make a longer one six times its size
+
+_UNREADABLE = Layout(Properties().encode())
 
 
 class Facts(NamedTuple):
@@ -29,18 +31,19 @@ class Facts(NamedTuple):
     id: str | None
     since: int | None  # when it was parked, or began to wait
     due: int | None
+    expires: int | None
     replayed: int | None
 
 
 class StoredMessage:
     """Only its facts are read until more is asked for."""
 
-    __slots__ = ("_opened", "delivery", "facts")
+    __slots__ = ("_layout", "_opened", "delivery", "facts")
 
-    def __init__(self, delivery: Delivery, facts: Facts) -> None:
-        self.delivery = delivery
-        self.facts = facts
-        self._opened: tuple[Envelope, Headers] | None = None
+    delivery: Delivery
+    facts: Facts
+    _layout: Layout
+    _opened: tuple[Envelope, Headers] | None
 
     def _open(self) -> tuple[Envelope, Headers]:
         envelope = Envelope.open(self.delivery)
@@ -50,8 +53,20 @@ class StoredMessage:
     def opened(self) -> tuple[Envelope, Headers]:
         """The message as it was sent, and the headers for any copy of it."""
         if self._opened is None:
-            self._opened = self._open()
+            derived, kind = self._layout.derived, type(self)
+            opening: Opening | None = derived.get(kind)
+            if opening and (envelope := opening.open(self.delivery)):
+                self._opened = envelope, envelope.headers
+            else:
+                self._opened = self._open()
+                if kind not in derived:
+                    derived[kind] = learn_opening(self._layout, self.delivery, *self._opened)
         return self._opened
+
+    @property
+    def plain_layout(self) -> Layout | None:
+        """Its layout, once that is known to open with no change."""
+        return self._layout if self._layout.derived.get(type(self)) else None
 
     @property
     def body(self) -> bytes:
@@ -68,18 +83,18 @@ class StoredMessage:
         return {
             "id": readable(facts.id),
             "ref": self.ref,
-            "route": readable(facts.route),
-            "reason": readable(facts.reason),
-            "error": readable(facts.error),
-            "group": readable(facts.group),
+            "route": _label(facts.route),
+            "reason": _label(facts.reason),
+            "error": _label(facts.error),
+            "group": _label(facts.group),
             "attempts": headers.attempts,
             "first_failed": moment(headers.first_failed),
             "last_failed": moment(headers.last_failed),
             "parked": moment(headers.parked),
             "due": moment(facts.due),
             "expires": moment(headers.expires),
-            "exchange": readable(headers.exchange),
-            "routing_key": readable(headers.routing_key),
+            "exchange": _label(headers.exchange),
+            "routing_key": _label(headers.routing_key),
             "properties": readable(envelope.sent_fields()),
             "headers": readable(envelope.sent_headers()),
             "size": len(envelope.body),
@@ -88,47 +103,54 @@ class StoredMessage:
     def body_as_json(self) -> dict[str, str]:
         body = self.body
         if len(body) <= LONGEST_TEXT_BODY:
-            with suppress(UnicodeDecodeError):
+            try:
                 return {"body": body.decode()}
+            except UnicodeDecodeError:
+                pass
         return {"body_base64": base64.b64encode(body).decode()}
 
 
 def ref_of(route: str, envelope: Envelope, since: int | None, due: int | None) -> str:
     """A digest of what no look and no hop changes. Exports store it."""
     properties = envelope.properties
-    digest = blake2b(tables.raw_text(f"{route} {since} {due} "), digest_size=12)
-    digest.update(tables.short_string(properties.fields.get("message_id", b"")))
-    digest.update(tables.long_string(tables.join(sorted(properties.headers))))
-    digest.update(envelope.body)
-    return digest.hexdigest()
+    about = (route, since, due, properties.fields.get("message_id"), sorted(properties.headers))
+    return blake2b(ascii(about).encode() + envelope.body, digest_size=12).hexdigest()
 
 
-def glance(delivery: Delivery) -> tuple[str | None, dict[bytes, bytes]]:
-    """Its id, and its raw headers by name."""
-    try:
-        properties = Properties.parse(delivery.properties)
-    except Malformed:
-        return None, {}
-    raw = properties.fields.get("message_id")
-    return None if raw is None else tables.text(raw), dict(properties.headers)
+class Glance:
+    """Reads a message's id and a few of its headers, raw, without opening it."""
+
+    def __init__(self, *headers: bytes) -> None:
+        self._names: tuple[Name, ...] = ("message_id", *headers)
+
+    def at(self, delivery: Delivery) -> tuple[Layout, tuple[bytes, ...]]:
+        raw = delivery.properties
+        try:
+            layout = layout_of(raw)
+        except Malformed:
+            layout = _UNREADABLE
+        if (picker := layout.derived.get(self)) is None:
+            picker = layout.derived[self] = layout.picker(self._names)
+        return layout, picker(raw)
 
 
-def header_reader(field: str) -> tuple[bytes, Any]:
-    """The name of one of twopool's headers, and a function from its raw value to Python."""
-    name, index = header_name(field).encode(), Headers._fields.index(field)
+def header_names(*fields: str) -> list[bytes]:
+    return [header_name(field).encode() for field in fields]
 
-    @lru_cache(maxsize=1024)  # neighbours share their errors, and often their times
-    def read(raw: bytes | None) -> Any:
-        return None if raw is None else Headers.read([(name, raw)])[0][index]
 
-    return name, read
+# Neighbours share their texts.
+read_text = lru_cache(maxsize=4096)(value_reader("error"))
+read_number = value_reader("due")
 
 
 @lru_cache(maxsize=1024)
 def moment(unix_ms: int | None) -> str | None:
-    if unix_ms is None:
-        return None
-    return datetime.fromtimestamp(unix_ms / 1000, UTC).isoformat(timespec="milliseconds")
+    return None if unix_ms is None else f"{_second(unix_ms // 1000)}.{unix_ms % 1000:03}+00:00"
+
+
+@lru_cache(maxsize=1024)
+def _second(unix_seconds: int) -> str:
+    return datetime.fromtimestamp(unix_seconds, UTC).isoformat()[:-6]
 
 
 def readable(value: object) -> Any:
@@ -136,8 +158,8 @@ def readable(value: object) -> Any:
     if value is None or (isinstance(value, str) and value.isascii()) or isinstance(value, int):
         return value
     match value:
-        case dict() | Mapping():
-            return {readable(name): readable(item) for name, item in value.items()}
+        case dict():
+            return {_label(name): readable(item) for name, item in value.items()}
         case str():
             return readable(tables.raw_text(value))
         case bytes():
@@ -147,3 +169,6 @@ def readable(value: object) -> Any:
         case list():
             return list(map(readable, value))
     return str(value)
+
+
+_label = lru_cache(maxsize=4096)(readable)  # for the texts that many messages share

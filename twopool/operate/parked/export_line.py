@@ -4,9 +4,12 @@ import base64
 import json
 from typing import Any
 
+from pydantic_core import to_json
+
 from twopool.envelope import Envelope
 from twopool.errors import InvalidBody
 from twopool.operate.messages.message import StoredMessage
+from twopool.operate.messages.rewriter import Rewriter
 from twopool.wire import frames
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
@@ -15,21 +18,30 @@ MARK = "twopool-export"
 VERSION = 1
 
 _FRAME = {MARK, "about", "properties_base64"}
-_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def write(message: StoredMessage) -> bytes:
     """`about` is for people and for jq. The properties, with the headers, are what is read back."""
-    envelope, headers = message.opened
-    sent = envelope.properties
-    properties = Properties(sent.fields, sent.headers + headers.entries()).encode()
+    about = message.about()
+    properties, _ = _REWRITER.copy(message)
     line = {
         MARK: VERSION,
-        "about": message.about(),
+        "about": about,
         **message.body_as_json(),
         "properties_base64": base64.b64encode(properties).decode(),
     }
-    return _compact(line).encode() + b"\n"
+    # The quick encoder leaves what is not ASCII unescaped, and a terminal may obey some of that.
+    text = to_json(line)
+    return (text if text.isascii() else json.dumps(line, separators=(",", ":")).encode()) + b"\n"
+
+
+def _with_all_headers(message: StoredMessage) -> tuple[bytes, bytes]:
+    envelope, headers = message.opened
+    sent = envelope.properties
+    return Properties(sent.fields, sent.headers + headers.entries()).encode(), envelope.body
+
+
+_REWRITER = Rewriter(_with_all_headers)
 
 
 def is_marked(value: object) -> bool:

@@ -6,21 +6,24 @@ from typing import NamedTuple
 
 from twopool.envelope import Envelope
 from twopool.headers import Headers, Reason
-from twopool.operate.messages.message import Facts, StoredMessage, glance, header_reader
+from twopool.operate.messages.message import (
+    Facts,
+    Glance,
+    StoredMessage,
+    header_names,
+    read_number,
+    read_text,
+)
 from twopool.policy import moves
 from twopool.policy.admission import with_absolute_times
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
-from twopool.wire.tables import Malformed
+from twopool.wire.tables import Malformed, text
 
 DEAD_LETTERED = "dead-lettered"  # the broker moved it, so no worker noted a reason
 REASONS = (*map(str, Reason), DEAD_LETTERED)
 
-_REASON, _reason = header_reader("reason")
-_ERROR, _error = header_reader("error")
-_GROUP, _group = header_reader("group")
-_PARKED, _parked = header_reader("parked")
-_REPLAYED, _replayed = header_reader("replayed")
+_GLANCE = Glance(*header_names("reason", "error", "group", "parked", "expires", "replayed"))
 
 
 class Origin(NamedTuple):
@@ -36,22 +39,22 @@ class ParkedMessage(StoredMessage):
     __slots__ = ("_origin",)
 
     def __init__(self, origin: Origin, delivery: Delivery) -> None:
-        self._origin = origin
-        message_id, raw = glance(delivery)
-        get = raw.get
-        facts = Facts(
+        self._origin, self.delivery, self._opened = origin, delivery, None
+        self._layout, raw = _GLANCE.at(delivery)
+        message_id, reason, error, group, parked, expires, replayed = raw
+        self.facts = facts = Facts(
             origin.route,
-            _reason(get(_REASON)),
-            _error(get(_ERROR)),
-            _group(get(_GROUP)),
-            message_id,
-            _parked(get(_PARKED)),
+            read_text(reason),
+            read_text(error),
+            read_text(group),
+            text(message_id) or None,
+            read_number(parked),
             None,
-            _replayed(get(_REPLAYED)),
+            read_number(expires) if expires else None,
+            read_number(replayed) if replayed else None,
         )
-        super().__init__(delivery, facts)
         if facts.reason is None:
-            _, told = self.opened
+            _, told = self._opened = self._open()
             self.facts = facts._replace(reason=told.reason, error=told.error, since=told.parked)
 
     def _open(self) -> tuple[Envelope, Headers]:

@@ -6,12 +6,12 @@ from typing import IO, NamedTuple
 from twopool.envelope import Envelope
 from twopool.headers import Headers, QueueRole, Reason
 from twopool.operate.messages.base import Messages, Reader
-from twopool.operate.messages.message import StoredMessage
+from twopool.operate.messages.message import Facts, StoredMessage, header_names
+from twopool.operate.messages.rewriter import Rewriter
 from twopool.operate.parked import export_line
 from twopool.operate.parked.edits import Edits
 from twopool.operate.parked.message import REASONS, Origin, ParkedMessage
 from twopool.operate.reading.scan import Copy, Scan
-from twopool.policy import moves
 from twopool.wire.frames import Delivery
 
 
@@ -35,15 +35,25 @@ class Parked(Messages):
         """To the secondary pool, with fresh attempts. With `edits`, only those, as edited."""
         left = 0
         copies: dict[int, Copy] = {}
+        rewriter = Rewriter(
+            lambda message: self._seal_afresh(*message.opened),
+            "delivery_mode",
+            *header_names("replayed"),
+        )
 
         def is_wanted(message: StoredMessage) -> bool:
             nonlocal left
-            if (opened := message.opened if edits is None else edits.take(message.ref)) is None:
+            facts = message.facts
+            if edits is None and message.plain_layout and not self._has_expired(facts):
+                sealed = rewriter.copy(message)
+            elif (opened := message.opened if edits is None else edits.take(message.ref)) is None:
                 return False
-            if not expired and self._has_expired(opened[1]):
+            elif expired or not self._has_expired(opened[1]):
+                sealed = self._seal_afresh(*opened)
+            else:
                 left += 1
                 return False
-            copies[message.delivery.tag] = self._fresh_copy(message.facts.route, *opened)
+            copies[message.delivery.tag] = self._to_secondary(facts.route, sealed)
             return True
 
         async def send(scan: Scan, _: list[StoredMessage]) -> None:
@@ -52,13 +62,13 @@ class Parked(Messages):
 
         return Replay(await self._go_through(send, is_wanted), left)
 
-    def _has_expired(self, headers: Headers) -> bool:
-        return headers.reason == Reason.EXPIRED or moves.has_expired(headers, self._began_ms)
+    def _has_expired(self, about: Facts | Headers) -> bool:
+        is_past = about.expires is not None and about.expires < self._began_ms
+        return is_past or about.reason == Reason.EXPIRED
 
-    def _fresh_copy(self, route: str, envelope: Envelope, headers: Headers) -> Copy:
+    def _seal_afresh(self, envelope: Envelope, headers: Headers) -> tuple[bytes, bytes]:
         expires = None if self._has_expired(headers) else headers.expires
-        fresh = headers.afresh()._replace(expires=expires, replayed=self._began_ms)
-        return self._to_secondary(route, envelope.seal(fresh))
+        return envelope.seal(headers.afresh()._replace(expires=expires, replayed=self._began_ms))
 
     @cached_property
     def _origins(self) -> dict[str, Origin]:

@@ -135,6 +135,7 @@ class Scan:
             if (await self._session.count(self._queue))[1] > bool(held.taken):
                 await give_back(self._session, self._queue, held, None)
                 return False
+            await self._visit_up_to(held.taken, visit)
             await self._read(visit, is_full)
             await self._confirm(len(self._copies))
             await self._release()
@@ -222,7 +223,10 @@ class Scan:
             self._inbox.forget(range(self._visited + 1, self._visited + len(batch) + 1))
             self._visited += len(batch)
         if largest:
-            self._size = max(1, min(self._size * 16, LARGEST_PAGE, LARGEST_PAGE_BYTES // largest))
+            # A reader that is killed with a whole TTL queue in hand leaves it in order.
+            is_hurried = self._expiries is not None and not self.removed
+            most = 3 * LARGEST_PAGE if is_hurried else LARGEST_PAGE
+            self._size = max(1, min(self._size * 64, most, LARGEST_PAGE_BYTES // largest))
 
     async def _release(self) -> None:
         """Closing the channel is quickest. But it drops the acks that are not yet on disk, and

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from twopool.clock import Clock
 from twopool.operate.messages.base import Messages, Reader
-from twopool.operate.messages.message import StoredMessage
+from twopool.operate.messages.message import StoredMessage, header_names
+from twopool.operate.messages.rewriter import Rewriter
 from twopool.operate.reading.expiries import Expiries
-from twopool.operate.reading.scan import Copy, Scan
+from twopool.operate.reading.scan import Scan
 from twopool.operate.waiting.message import REASONS, WaitingMessage
 from twopool.policy.ladder import LEVELS
 from twopool.wire.frames import Delivery
@@ -29,16 +30,20 @@ class Waiting(Messages):
     async def run(self) -> int:
         """Make them due now. They keep their attempts, and go to the secondary pool."""
         routes = self._live.config.routes
+        rewriter = Rewriter(self._seal_due, "delivery_mode", *header_names("due", "replayed"))
 
         async def send(scan: Scan, messages: list[StoredMessage]) -> None:
-            await scan.move({each.delivery.tag: self._due_copy(each) for each in messages})
+            copies = {
+                each.delivery.tag: self._to_secondary(each.facts.route, rewriter.copy(each))
+                for each in messages
+            }
+            await scan.move(copies)
 
         return await self._go_through(send, lambda message: message.facts.route in routes)
 
-    def _due_copy(self, message: StoredMessage) -> Copy:
+    def _seal_due(self, message: StoredMessage) -> tuple[bytes, bytes]:
         envelope, headers = message.opened
-        due = headers._replace(due=self._began_ms, replayed=self._began_ms)
-        return self._to_secondary(message.facts.route, envelope.seal(due))
+        return envelope.seal(headers._replace(due=self._began_ms, replayed=self._began_ms))
 
     def _queues(self) -> list[str]:
         return [self._live.names.level(level) for level in reversed(range(LEVELS))]
