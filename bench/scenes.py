@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from bench import footprint, outbox, throughput, waits
+from bench import commands, footprint, outbox, throughput, waits
 from bench.arena import Link
 from bench.entrants import (
     AIO_PIKA,
@@ -232,11 +232,32 @@ VARIATIONS = [
     Scene("10x", "Drain: ten times as many", partial(drain, times=10), (TWOPOOL,), PEERS),
 ]
 
+
+def _command(name: str, line: str, removes: float = 0) -> list[Scene]:
+    """The first release has no `waiting`. The second scene has ten times as many messages."""
+    cast = (TWOPOOL, commands.RELEASED) if line.startswith("parked") else (TWOPOOL,)
+    measure = partial(commands.command, line=line, removes=removes)
+    title = f"`twopool {line}`, from start to exit"
+    return [
+        Scene(name, title, measure, cast),
+        Scene(f"{name}-1m", title, partial(measure, count=1_000_000), (), (TWOPOOL,)),
+    ]
+
+
+COMMANDS = [
+    *_command("parked-list", "parked list orders"),
+    *_command("parked-export", "parked export orders"),
+    *_command("parked-replay", "parked replay orders", removes=1),
+    *_command("waiting-list", "waiting list"),
+    *_command("waiting-run", "waiting run orders", removes=1),
+]
+
 GROUPS = {
     "headlines": HEADLINES,
     "backlogs": BACKLOGS,
     "handlers": HANDLERS,
     "at-rest": FOOTPRINT,
     "variations": VARIATIONS,
+    "commands": COMMANDS,
 }
 SCENES = {scene.name: scene for group in GROUPS.values() for scene in group}
