@@ -201,6 +201,21 @@ async def test_one_that_fails_again_at_once_is_run_once(wait, client, monkeypatc
     assert (attempts, client.count("shop.delay.10")) == ([5] * 20, 20)
 
 
+def test_looking_needs_only_read_and_acting_the_exchange_too(wait, node, url, client):
+    wait([1])
+    client.publish("shop", "orders.parked", 2)
+    name = f"{client.vhost}-operator"
+    node.api("PUT", "users", name, body={"password": "pw", "tags": ""})
+    as_operator = ("--json", "--url", url.replace("guest:guest", f"{name}:pw"))
+    for write, commands in (("^$", ("list", "list")), ("^shop$", ("run", "replay"))):
+        rights = {"configure": "^$", "write": write, "read": r"^shop\.(delay\..*|.*\.parked)$"}
+        node.api("PUT", "permissions", client.vhost, name, body=rights)
+        for kind, command in zip(("waiting", "parked"), commands, strict=True):
+            assert 1 in json.loads(twopool(kind, command, *as_operator).stdout).values()
+    node.api("DELETE", "users", name)
+    assert [message.json for message in client.take(SECONDARY)] == [1, 2]
+
+
 def test_purge_asks_first(wait, client):
     wait(range(3))
     assert twopool("waiting", "purge", "orders", input="y\n").exit_code == 2
