@@ -18,8 +18,8 @@ from twopool.errors import (
 if TYPE_CHECKING:
     from twopool.app import App, Router
     from twopool.config import Config
+    from twopool.executors.hooks import Parked
     from twopool.message import Message
-    from twopool.observe.meter import Parked
     from twopool.publisher import Publisher
 else:
     # Imported when first used, so that `twopool --help` need not load pydantic or aio-pika.
@@ -28,7 +28,7 @@ else:
         "Router": "app",
         "Config": "config",
         "Message": "message",
-        "Parked": "observe.meter",
+        "Parked": "executors.hooks",
         "Publisher": "publisher",
     }
 

@@ -4,23 +4,25 @@ import asyncio
 import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
-from twopool.config import Config, load_config, vhost
+from twopool.config import Config, load_config
 from twopool.config.section import suggest
 from twopool.errors import ConfigError, seconds
+from twopool.executors.application import Application
+from twopool.executors.hooks import ParkHook
+from twopool.executors.local import LocalExecutors
 from twopool.handler import Handler, check_hook
 from twopool.headers import QueueRole
 from twopool.observe.address import Address
 from twopool.policy import dedup
 from twopool.policy.keys import KeyFunction
 from twopool.publisher import Publisher
-from twopool.runtime import vitals
-from twopool.runtime.hooks import ParkHook
-from twopool.runtime.worker import POOLS, Options, Surroundings, Worker
-from twopool.stores.failsafe import open_store
+from twopool.worker import health
+from twopool.worker.worker import POOLS, Options, Worker
 
 F = TypeVar("F", bound=Callable[..., object])
 H = TypeVar("H", bound=ParkHook)
@@ -102,14 +104,14 @@ class App(Router, Publisher):
 
     async def run(self, **options: Unpack[RunOptions]) -> None:
         """The worker, in the caller's event loop. Cancel it for a graceful stop."""
-        await self.serve(self._embedded_worker(**options))
+        await _serve(*self._embedded_worker(**options))
 
     @asynccontextmanager
     async def running(self, **options: Unpack[RunOptions]) -> AsyncIterator[Worker]:
         """The worker, beside the caller's own code: it starts on entry, and stops at the end."""
-        worker = self._embedded_worker(**options)
+        worker, address = self._embedded_worker(**options)
         async with self:
-            serving = asyncio.create_task(self.serve(worker))
+            serving = asyncio.create_task(_serve(worker, address))
             try:
                 await asyncio.wait([serving, worker.started], return_when=asyncio.FIRST_COMPLETED)
                 if serving.done():
@@ -128,29 +130,24 @@ class App(Router, Publisher):
         grace: float = Options.grace,
         declare: bool = True,
         http: str | int | None = None,
-    ) -> Worker:
+    ) -> tuple[Worker, Address | None]:
         if pool not in (None, *POOLS):
             raise ConfigError(f"pool={pool!r}: choose 'primary' or 'secondary'")
-        pools = (QueueRole(pool),) if pool else POOLS
+        options = Options((QueueRole(pool),) if pool else POOLS, seconds("grace", grace), declare)
         address = None if http is None else Address.parse(http)
-        return self.worker(routes, Options(pools, seconds("grace", grace), declare, address))
+        application = self.application(routes)
+        executors = LocalExecutors(application, self.clock)
+        outside = (self.settings, self.broker, self.clock, executors)
+        return Worker(application.config, *outside, options), address
 
-    def worker(self, routes: Iterable[str], options: Options) -> Worker:
-        """A worker for these routes, or for all. It is checked, but not started."""
+    def application(self, routes: Iterable[str] = ()) -> Application:
+        """What a worker runs, for these routes or for all. Raises `ConfigError` if it cannot."""
         chosen = [routes] if isinstance(routes, str) else list(routes)
         config = self.config.only(chosen) if chosen else self.config
-        dedup_url = self.settings.dedup_url
-        store = open_store(dedup_url.get_secret_value() if dedup_url else None, self.clock)
-        outside = Surroundings(self.broker, vhost(self.settings.urls[0]), store, self.clock)
-        return Worker(config, self._handlers_for(config), outside, options, self._park_hooks)
-
-    async def serve(self, worker: Worker) -> None:
-        # A stop is no error to the lifespan, which may have no `finally` around its `yield`.
-        with vitals.served(worker):
-            async with self._resources() as state:
-                with suppress(asyncio.CancelledError):
-                    await worker.run(state)
-        raise asyncio.CancelledError
+        handlers = self._handlers_for(config)
+        decoders = {name: handler.decoder() for name, handler in handlers.items()}
+        hooks = self._park_hooks
+        return Application(config, self.settings, handlers, decoders, hooks, self._resources)
 
     def _resources(self) -> Resources:
         lifespan: Any = self._lifespan or nullcontext()
@@ -175,7 +172,11 @@ class App(Router, Publisher):
                 raise ConfigError(f"route {name} has two handlers: {both}")
             if handler.key and not dedup.folds(self.config.routes[name]):
                 raise ConfigError(f"{handler.name} has a key, but route {name} has no `dedup`")
-            handler.decoder()
         for name in config.routes.keys() - handlers.keys():
             raise ConfigError(f"route {name} has no handler: add one, or leave it out with --route")
         return handlers
+
+
+async def _serve(worker: Worker, address: Address | None) -> None:
+    with health.served(address, partial(health.read, worker)):
+        await worker.run()

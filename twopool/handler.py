@@ -88,6 +88,12 @@ async def finish(returned: object) -> None:
             raise TypeError(f"the call returned {problem}")
 
 
+def is_finished(returned: object) -> bool:
+    """Whether `finish` would have nothing to do."""
+    is_promise = any(isinstance(returned, kinds) for kinds, _ in _UNFINISHED)
+    return not (is_promise or inspect.isawaitable(returned) or _is_pending(returned))
+
+
 def _is_pending(value: object) -> bool:
     return inspect.iscoroutine(value) or isinstance(value, _FUTURES)
 

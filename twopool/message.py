@@ -145,3 +145,9 @@ def raw_properties(message: Message[Any]) -> bytes:
 def has_unreadable_key(message: Message[Any]) -> bool:
     """Whether its producer set a `twopool-key` that is too long, or is not text."""
     return message._opened is not None and "key" in message._opened.invalid_headers
+
+
+def about(message: Message[Any]) -> dict[str, Any]:
+    """For a log record."""
+    facts: dict[str, Any] = {"attempt": message.attempt, "message_id": message.message_id}
+    return facts if message.group is None else facts | {"group": message.group}

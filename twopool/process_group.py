@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,10 @@ def if_orphaned(script: str, argument: object) -> Iterator[None]:
             watcher.kill()
 
 
+def killed_if_orphaned(group: int) -> AbstractContextManager[None]:
+    return if_orphaned('kill -s KILL -- "-$0"', group)
+
+
 @contextmanager
 def process_group(
     command: Sequence[str | Path], **options: Any
@@ -33,7 +37,7 @@ def process_group(
     options = {"stdin": subprocess.DEVNULL, **options}
     with (
         subprocess.Popen(command, start_new_session=True, **options) as process,
-        if_orphaned('kill -s KILL -- "-$0"', process.pid),
+        killed_if_orphaned(process.pid),
     ):
         try:
             yield process

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     pool: str
     began: float
     pid: int
+    worker: int  # the id of its main process
 
 
 class Sent(NamedTuple):

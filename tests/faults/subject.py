@@ -5,12 +5,14 @@
     fail    fail this many attempts
     do      one of `MISDEEDS`
 
-A route with a buffer gets a batch handler, and one named "plain" a handler in a thread.
+A route with a buffer gets a batch handler, and one named "plain..." a handler in a thread.
 """
 
 import asyncio
 import json
 import os
+import re
+import signal
 import sys
 import threading
 import time
@@ -30,6 +32,11 @@ def cancel(message):
     raise asyncio.CancelledError
 
 
+def spin(message):
+    while True:
+        pass
+
+
 def complain(message):
     """At length, and with only every tenth retry through the ladder, to be quick."""
     if message.attempt == message.data.get("until"):
@@ -44,6 +51,12 @@ MISDEEDS = {
     "complain": complain,
     "crash": lambda message: os._exit(70),
     "exit": lambda message: sys.exit(3),
+    "abort": lambda message: os.abort(),
+    "kill": lambda message: os.kill(os.getpid(), signal.SIGKILL),
+    "spin": spin,
+    "backtrack": lambda message: re.match(r"(a+)+$", "a" * 50 + "!"),
+    "block": lambda message: time.sleep(message.data["seconds"]),
+    "allocate": lambda message: b"x" * message.data["bytes"],
     "hang": lambda message: threading.Event().wait(),
 }
 
@@ -58,6 +71,7 @@ def note(event, message, began):
         "pool": message.pool,
         "began": began,
         "pid": os.getpid(),
+        "worker": os.getsid(0),
     }
     os.write(JOURNAL, json.dumps(entry).encode() + b"\n")
 
@@ -105,4 +119,4 @@ for name, route in tomllib.loads(Path("twopool.toml").read_text())["routes"].ite
     if "buffer" in route:
         app.batch(name)(handle_batch)
     else:
-        app.handler(name)(handle_in_thread if name == "plain" else handle)
+        app.handler(name)(handle_in_thread if name.startswith("plain") else handle)

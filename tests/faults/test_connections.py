@@ -24,7 +24,7 @@ def test_a_worker_backs_off_while_the_broker_is_away_and_returns_with_it(rig, pr
     assert time.monotonic() - began > 0.2  # each connection pauses at least 0.1 s between tries
     proxy.refusing = False
 
-    assert rig.prove_working().pid == worker.pid
+    assert rig.prove_working().worker == worker.pid
     assert "reconnected" in worker.output
 
 
@@ -38,7 +38,7 @@ def test_a_silent_broker_is_noticed_within_thirty_seconds(rig, ledger, proxy):
     eventually(lambda: proxy.connections > before, timeout=30)
 
     rig.settle()
-    assert {run.pid for run in ledger.runs(id)} == {worker.pid}
+    assert {run.worker for run in ledger.runs(id)} == {worker.pid}
 
 
 def test_a_paused_worker_loses_its_messages_to_another_and_recovers(rig, ledger):
@@ -51,11 +51,11 @@ def test_a_paused_worker_loses_its_messages_to_another_and_recovers(rig, ledger)
     other = rig.start()
 
     rig.settle()
-    assert {ledger.runs(id)[-1].pid for id in held} == {other.pid}
+    assert {ledger.runs(id)[-1].worker for id in held} == {other.pid}
 
     assert other.stop() == 0
     paused.signal(signal.SIGCONT)
-    assert rig.prove_working().pid == paused.pid
+    assert rig.prove_working().worker == paused.pid
 
 
 def test_a_run_that_outlives_its_channel_acknowledges_nothing_on_the_next(rig, ledger, proxy):

@@ -7,9 +7,9 @@ from tests.support import eventually
 
 
 def restart_until_settled(rig, most=10):
-    """Be the supervisor. Returns the number of crashes."""
+    """Restart a worker that runs handlers in its own process. Returns the number of crashes."""
     for crashes in range(most + 1):
-        worker = rig.start()
+        worker = rig.start("--processes", 0)
         eventually(lambda worker=worker: not worker.alive or not rig.gap())
         if worker.alive:
             return crashes

@@ -33,7 +33,7 @@ def test_a_worker_that_may_not_declare_is_unready_until_its_queue_is_back(rig, f
     assert not rig.client.exists(queue("primary"))
     rig.declare()
     eventually(lambda: passes(free_port, "/readyz"))
-    assert rig.prove_working().pid == worker.pid
+    assert rig.prove_working().worker == worker.pid
 
 
 def test_a_message_is_held_while_its_parked_queue_is_missing(rig, ledger, proxy):

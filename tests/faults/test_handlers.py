@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults.rig import passes
 from tests.support import eventually
-from twopool.runtime.slots import SPARE
+from twopool.executors.run_table import SPARE
 
 
 def test_exits_and_cancellations_are_failures_like_any_other(rig, ledger):
@@ -21,7 +21,7 @@ def test_exits_and_cancellations_are_failures_like_any_other(rig, ledger):
     for id, error in errors.items():
         assert ledger.attempts(id) == [1, 2, 3]
         assert error in ledger.parked[id].header("twopool-error")
-    assert rig.prove_working().pid == worker.pid
+    assert rig.prove_working().worker == worker.pid
 
 
 def test_an_async_handler_that_hangs_times_out(rig, ledger):
@@ -53,11 +53,11 @@ def test_hung_threads_cost_the_other_pool_and_other_routes_nothing(rig, ledger, 
     ids = rig.send_all([{"do": "hang"}] * 2, hung)
     eventually(lambda: ledger.started(ids))
 
-    assert rig.prove_working(free).pid == worker.pid
-    assert rig.prove_working("work").pid == worker.pid
+    assert rig.prove_working(free).worker == worker.pid
+    assert rig.prove_working("work").worker == worker.pid
 
 
-def test_a_pool_full_of_hung_threads_works_on_and_at_its_limit_says_so(rig, ledger, free_port):
+def test_with_no_processes_a_pool_of_hung_threads_works_on_up_to_a_limit(rig, ledger, free_port):
     slots = 50
     rig.configure(f"""
         [routes.work]
@@ -66,29 +66,30 @@ def test_a_pool_full_of_hung_threads_works_on_and_at_its_limit_says_so(rig, ledg
         primary = {{ concurrency = {slots} }}
         retry = {{ attempts = 1 }}
     """)
-    worker = rig.worker("--http", f"127.0.0.1:{free_port}")
+    worker = rig.worker("--http", f"127.0.0.1:{free_port}", "--processes", 0)
     rig.send_all([{"do": "hang"}] * slots, "plain")
     rig.settle()
     assert len(ledger.parked) == slots
-    assert rig.prove_working("plain").pid == worker.pid
+    assert rig.prove_working("plain").worker == worker.pid
 
     rig.send_all([{"do": "hang"}] * SPARE, "plain")
 
     worker.wait_for("the primary pool of route plain is stuck")
     eventually(lambda: not passes(free_port, "/healthz"))
-    assert rig.prove_working("plain.secondary").pid == worker.pid
-    assert rig.prove_working("work").pid == worker.pid
+    assert rig.prove_working("plain.secondary").worker == worker.pid
+    assert rig.prove_working("work").worker == worker.pid
     other = rig.start()
-    assert rig.prove_working("plain").pid == other.pid
+    assert rig.prove_working("plain").worker == other.pid
 
 
-def test_a_handler_that_blocks_the_event_loop_is_named_and_interrupted(rig, ledger):
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_handler_that_blocks_the_event_loop_is_named_and_ended(rig, ledger, processes):
     rig.configure('[routes.work]\ntimeout = "2s"\nretry = { attempts = 1 }')
-    worker = rig.worker()
+    worker = rig.worker("--processes", processes)
 
     id = rig.send(do="hang")
 
     worker.wait_for("handler tests.faults.subject.handle of route work has blocked the event loop")
     rig.settle()
     assert list(ledger.parked) == [id]
-    assert rig.prove_working().pid == worker.pid
+    assert rig.prove_working().worker == worker.pid

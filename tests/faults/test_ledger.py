@@ -24,7 +24,7 @@ ACKS_ON_ARRIVAL = """
 def test_a_worker_that_acknowledges_on_arrival_leaves_a_gap(rig, ledger, write):
     write("wrong.py", ACKS_ON_ARRIVAL)
     rig.configure()
-    worker = rig.worker(app="wrong:app")
+    worker = rig.worker("--processes", 0, app="wrong:app")
     held = rig.send(gate="never")
     eventually(lambda: ledger.started([held]))
     worker.kill()

@@ -21,7 +21,7 @@ def probe(free_port):
     return Probe(free_port)
 
 
-@pytest.mark.parametrize("options", [(), ("--processes", 2)], ids=["alone", "supervised"])
+@pytest.mark.parametrize("options", [("--processes", n) for n in (0, 2)], ids=str)
 def test_metrics_agree_with_the_ledger(rig, ledger, probe, options):
     rig.configure(ROUTES)
     rig.start("--http", probe.port, *options)
@@ -98,7 +98,7 @@ def test_slots_and_the_breaker_show_their_state(rig, ledger, probe):
 
 def test_a_pool_that_is_stuck_is_not_live(rig, probe):
     rig.configure('[routes.plain]\ntimeout = "50ms"\nprimary = { concurrency = 100 }')
-    rig.start("--http", probe.port, "--pool", "primary")
+    rig.start("--http", probe.port, "--pool", "primary", "--processes", 0)
     eventually(lambda: probe.ready)
     assert probe.live
     rig.send_all([{"do": "hang"}] * 200, "plain")

@@ -4,6 +4,7 @@ Two workers share the load. One is killed, stopped and paused; the other lives t
 its memory is watched.
 """
 
+import os
 import random
 import signal
 import statistics
@@ -52,7 +53,7 @@ class Storm:
             assert self.victim.alive
             probes = self.rig.send_all([{"sleep": 0.01}] * 4, "idle")
             eventually(lambda: self.rig.ledger.handled(probes))
-            unseen.difference_update(self.rig.ledger.runs(id)[-1].pid for id in probes)
+            unseen.difference_update(self.rig.ledger.runs(id)[-1].worker for id in probes)
             return not unseen
 
         eventually(both_answer)
@@ -60,6 +61,14 @@ class Storm:
     def kill_worker(self):
         assert self.victim.kill() == -signal.SIGKILL
         self.victim = self.rig.start(url=self.proxy.url)
+
+    def kill_handler_processes(self):
+        pools = ("idle", "idle.secondary")
+        runs = [self.rig.prove_working(pool) for pool in pools]
+        for run in runs:
+            os.kill(run.pid, signal.SIGKILL)
+        for pool, killed in zip(pools, runs, strict=True):
+            assert self.rig.prove_working(pool).pid != killed.pid
 
     def stop_worker(self):
         assert self.victim.stop() == 0
@@ -111,6 +120,7 @@ class Storm:
 
 FAULTS = [
     Storm.kill_worker,
+    Storm.kill_handler_processes,
     Storm.stop_worker,
     Storm.pause_worker,
     Storm.cut,

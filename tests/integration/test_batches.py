@@ -66,7 +66,7 @@ async def test_no_timer_flushes_early_and_each_restarts(client):
     for at, batch in batches:
         assert len(batch) == 100 or at >= min(batch[0].data + 0.9, batch[-1].data + 0.6)
     assert max(len(batch) for _, batch in batches) == 100
-    assert worker.pools[0].meter.flushes.keys() == {"max_wait", "size", "idle"}
+    assert worker.pools[0].scheduler.flushes.keys() == {"max_wait", "size", "idle"}
 
 
 async def test_bytes_flush_a_buffer_too(client):

@@ -31,7 +31,7 @@ class Downstream:
 
 
 def is_open(worker):
-    return worker.pools[0].site.throttle.breaker.is_open
+    return worker.pools[0].throttle.breaker.is_open
 
 
 async def test_an_outage_ten_times_the_schedule_parks_nothing(client):
@@ -58,7 +58,7 @@ async def test_a_fresh_message_is_tried_while_it_is_open_and_its_success_closes_
     down = Downstream({"failures": 3, "cooldown": "10m"})
     async with running(down.app) as worker:
         await fill(client, "emails", range(5))
-        await soon(lambda: worker.pools[1].feeds[0].held == 5)
+        await soon(lambda: worker.pools[1].consumers[0].held == 5)
         assert is_open(worker)
         assert not down.secondary()
         down.is_up = True

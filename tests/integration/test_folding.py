@@ -18,8 +18,8 @@ from tests.support.backlogs import declare, fill, finished, outcomes, sized
 from tests.support.commands import ROOT
 from tests.support.embedded import QUICK, Runs, parked, running, shop
 from twopool import App, Config, Park
-from twopool.runtime import gate
-from twopool.stores.memory import KEPT
+from twopool.fleet.memory import KEPT
+from twopool.pipeline.schedule import fold
 
 BY_SKU = {"key": "json:sku"}
 LONG = {"window": "10m"}
@@ -41,11 +41,11 @@ def references(**settings):
 
 
 def store_of(worker):
-    return worker.pools[0].site.shared.store
+    return worker.store
 
 
 def waiting(worker):
-    return worker.pools[0].feeds[0].held
+    return worker.pools[0].consumers[0].held
 
 
 async def test_a_stream_over_ten_keys_runs_once_a_flush_and_after_each_last_copy(client):
@@ -178,7 +178,7 @@ async def test_a_waiting_key_does_not_keep_the_buffer_from_going_idle(client):
 
 @pytest.mark.parametrize(("cap", "value"), [("MOST_ASIDE", 10), ("MOST_ASIDE_BYTES", 10_000)])
 async def test_past_the_cap_copies_run_early(client, monkeypatch, cap, value):
-    monkeypatch.setattr(gate, cap, value)
+    monkeypatch.setattr(fold, cap, value)
     app, bodies = references(dedup=LONG), [b"%999d" % n for n in range(30)]
     runs = Runs(app, "prices")
     async with running(app) as worker:
@@ -411,6 +411,6 @@ async def test_one_large_message_does_not_let_waiting_copies_fill_the_prefetch(c
         await fill(client, "prices", range(100))
         await soon(lambda: waiting(worker) == 100)
         await fill(client, "prices", [b"x" * 8_000_000])
-        await soon(lambda: worker.pools[0].feeds[0].prefetch < 100)
+        await soon(lambda: worker.pools[0].consumers[0].prefetch < 100)
         await fill(client, "prices", [*range(100, 200), "new"])
         await soon(lambda: any(run.body == b'"new"' for run in runs))

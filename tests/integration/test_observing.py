@@ -12,8 +12,8 @@ from tests.support import eventually, soon
 from tests.support.embedded import QUICK, running, shop
 from tests.support.probes import Probe
 from twopool import ConfigError, Message, Park, Retry
+from twopool.executors import hooks
 from twopool.observe import report
-from twopool.runtime import hooks
 
 pytestmark = pytest.mark.usefixtures("url")
 

@@ -13,8 +13,8 @@ from twopool.broker import subscription
 from twopool.policy import prefetch
 
 
-def feed_of(worker):
-    return worker.pools[0].feeds[0]
+def consumer_of(worker):
+    return worker.pools[0].consumers[0]
 
 
 async def test_the_broker_demotes_with_no_worker_and_keeps_address_and_deadline(client):
@@ -115,12 +115,12 @@ async def test_prefetch_follows_the_handler_without_redelivering(client, monkeyp
     await declare(app)
     await fill(client, "emails", range(5000))
     async with running(app) as worker:
-        feed = feed_of(worker)
-        await soon(lambda: feed.prefetch > 100)
+        consumer = consumer_of(worker)
+        await soon(lambda: consumer.prefetch > 100)
         await finished(5000, worker)
         slow = True
         await fill(client, "emails", range(5000, 5400))
-        await soon(lambda: feed.prefetch < 30)
+        await soon(lambda: consumer.prefetch < 30)
         slow = False
         await finished(5400, worker)
     assert sorted(run.data for run in runs) == list(range(5400))
@@ -132,13 +132,13 @@ async def test_a_backlog_that_keeps_failing_does_not_deepen_the_secondary_prefet
 
     @app.handler("emails")
     async def handle(message):
-        asked.add(worker.pools[1].feeds[0].prefetch)
+        asked.add(worker.pools[1].consumers[0].prefetch)
         raise ConnectionError
 
     async with running(app) as worker:
         await fill(client, "emails", range(2000), "secondary")
         await soon(lambda: outcomes(worker)["retried"] == 2000)
-    assert max(asked) <= 2 * worker.pools[1].site.concurrency + 1
+    assert max(asked) <= 2 * worker.pools[1].spec.slots + 1
 
 
 async def test_prefetch_is_capped_in_bytes(client, monkeypatch):
@@ -147,7 +147,7 @@ async def test_prefetch_is_capped_in_bytes(client, monkeypatch):
 
     @app.handler("emails")
     async def handle(message):
-        held.append(feed_of(worker).held)
+        held.append(consumer_of(worker).held)
 
     async with running(app) as worker:
         await fill(client, "emails", [b"x" * 10_000] * 1000)
@@ -170,7 +170,7 @@ async def test_a_second_worker_takes_its_share_of_slow_jobs(client):
     async with running(apps[0]) as first:
         await fill(client, "emails", range(136))
         await soon(lambda: len(runs) > 16)
-        assert feed_of(first).held <= 3 * 8
+        assert consumer_of(first).held <= 3 * 8
         async with running(apps[1]) as second:
             joined.set()
             await finished(136, first, second)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from tests.support import eventually
-from twopool.runtime.standalone import ECHO
+from twopool.worker.signals import ECHO
 
 HANDLERS = """
     import asyncio

@@ -12,11 +12,11 @@ from redis import Redis
 from tests.support import soon
 from twopool.clock import Clock
 from twopool.errors import ConfigError
+from twopool.fleet.failsafe import FailSafe, open_store
+from twopool.fleet.memory import MemoryStore
+from twopool.fleet.redis import RedisStore
+from twopool.fleet.store import StoreDown
 from twopool.policy.dedup import POLL, Claim, Covered, Rules, Stamp, Ticket, Wait, micros
-from twopool.stores.base import StoreDown
-from twopool.stores.failsafe import FailSafe, open_store
-from twopool.stores.memory import MemoryStore
-from twopool.stores.redis import RedisStore
 
 HOUR = micros(3600)
 PLAIN = Rules(payload=False, pool=0, window=0, lease=HOUR)

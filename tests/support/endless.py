@@ -13,7 +13,6 @@ import uvloop
 
 from tests.support.embedded import shop
 from twopool.headers import QueueRole
-from twopool.runtime.worker import Options
 from twopool.wire.frames import Delivery
 from twopool.wire.tables import short_string
 
@@ -21,6 +20,8 @@ ADDRESS = short_string(b"shop") + short_string(b"prices")
 
 
 class StandIn:
+    waited = 0
+
     def __init__(self, count):
         self.loop = asyncio.get_running_loop()
         self.ended = self.loop.create_future()
@@ -30,7 +31,7 @@ class StandIn:
     def held(self):
         return self.sent - self.acked
 
-    async def subscribe(self, queue, receiver):
+    async def subscribe(self, queue, receiver, **_):
         self.receiver = receiver
         self.began = time.monotonic(), time.process_time()
         self.deliver()
@@ -60,9 +61,9 @@ async def main(count):
     async def do_nothing(message):
         pass
 
-    worker = app.worker((), Options())
+    worker, _ = app._embedded_worker()
     worker.sessions[QueueRole.PRIMARY].subscribe = queue.subscribe
-    serving = asyncio.create_task(app.serve(worker))
+    serving = asyncio.create_task(worker.run())
     while queue.acked < count:
         await asyncio.sleep(0.1)
         assert not serving.done(), serving.exception()

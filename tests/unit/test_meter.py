@@ -9,8 +9,8 @@ from twopool.observe import meter as meter_module
 from twopool.observe.address import Address
 from twopool.observe.meter import Meter
 from twopool.observe.sampling import MOST_WATCHED
+from twopool.pipeline.job import Job, Run
 from twopool.policy.dedup import Claim
-from twopool.runtime.job import Job
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
 
@@ -21,12 +21,18 @@ def _seeded(monkeypatch):
 
 
 def new_meter(batch=False):
-    return Meter("work", QueueRole.PRIMARY, batch, Clock(lambda: 10, lambda: 1000), lambda _: None)
+    return Meter("work", QueueRole.PRIMARY, batch, Clock(lambda: 10, lambda: 1000))
 
 
 def job(body, arrived=0, **headers):
     properties = Properties({}, Headers(**headers).entries()).encode() if headers else b"\0\0"
     return Job(Delivery(1, False, b"\0\0", properties, body), None, QueueRole.PRIMARY, arrived)
+
+
+def ran(meter, jobs, began, ended):
+    run = Run(jobs)
+    run.began, run.ended = began, ended
+    meter.ran([run])
 
 
 def steady(rate):
@@ -61,7 +67,7 @@ def replay(stream, count):
         if began - last_ended.get(key, -9) <= 1:
             runs, seconds = runs + 1, seconds + took
         last_ended[key] = began + took
-        meter.ran([job(b"%d" % key, began)], began, began + took)
+        ran(meter, [job(b"%d" % key, began)], began, began + took)
     return meter, runs / count, seconds / meter.durations.read()[-1]
 
 
@@ -82,7 +88,7 @@ def test_at_a_modest_rate_the_count_is_exact():
 def test_a_slow_run_that_follows_its_like_at_once_is_a_repeat():
     meter = new_meter()
     for began, ended in itertools.pairwise([0, 5, 10]):
-        meter.ran([job(b"same")], began, ended)
+        ran(meter, [job(b"same")], began, ended)
     assert (meter.repeats.runs, meter.repeats.seconds) == (1, 5)
 
 
@@ -93,7 +99,7 @@ def test_the_routes_key_and_then_the_producers_beat_the_body():
         each.claim = Claim(b"sku", 0)
     for each in jobs[2:]:
         each.open()
-    meter.ran(jobs, 0, 8)
+    ran(meter, jobs, 0, 8)
     assert (meter.runs, meter.repeats.runs, meter.repeats.seconds) == (4, 2, 4)
 
 
@@ -109,7 +115,7 @@ def test_the_routes_key_and_then_the_producers_beat_the_body():
 )
 def test_the_wait_is_counted(headers, wait):
     meter = new_meter()
-    meter.ran([job(b"", arrived=8, **headers)], 9, 10)
+    ran(meter, [job(b"", arrived=8, **headers)], 9, 10)
     assert meter.waits.read()[-1] == pytest.approx(wait)
 
 

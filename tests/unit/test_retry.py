@@ -14,7 +14,11 @@ NOW = 1_000_000
 
 def fail(error, headers=Headers(), *, company=1, forgiven=False, chance=0, **schedule):  # noqa: B008
     return after_failure(
-        headers, Failure(error, company, forgiven), Schedule(**schedule), NOW, chance
+        headers,
+        Failure.of(error)._replace(company=company, forgiven=forgiven),
+        Schedule(**schedule),
+        NOW,
+        chance,
     )
 
 

@@ -6,17 +6,19 @@ import re
 from datetime import datetime
 
 from twopool.cli.output import safe
+from twopool.log_limit import enable_loggers
 
 LONGEST_LINE = 4000
 MOST_LINES = 200  # of a traceback
 
 _PASSWORD = re.compile(r'(://[^\s:/@"]*):[^\s/"]*@')
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-_CONTEXT = ("route", "pool", "attempt", "message_id")
+_CONTEXT = ("route", "pool", "group", "attempt", "message_id")
 
 
 def set_up(style: str | None, level: str | None) -> None:
     """Where the application has set up logging, only what the flags ask for changes."""
+    enable_loggers()
     own = logging.getLogger("twopool")
     if style or not own.hasHandlers():
         handler = logging.StreamHandler()

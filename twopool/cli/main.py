@@ -9,6 +9,7 @@ import click
 
 from twopool.cli.output import safe
 from twopool.errors import TwopoolError
+from twopool.init import fork_if_first_process
 
 COMMANDS = {
     "init": "Write a commented twopool.toml and a handler file.",
@@ -41,6 +42,7 @@ class LazyGroup(click.Group):
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
+        fork_if_first_process()
         try:
             return super().invoke(ctx)
         except TwopoolError as error:

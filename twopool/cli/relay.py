@@ -86,7 +86,7 @@ def run(
         relay = Relay(table, stack.enter_context(closing(sender)), config, pause)
         if http is not None:
             metrics.register()
-            stack.enter_context(serving(Address.parse(http), relay.report, with_registry=True))
+            stack.enter_context(serving(Address.parse(http), relay.report))
 
         def stop(number: int, _: object) -> None:
             signals.append(number)

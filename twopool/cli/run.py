@@ -1,7 +1,6 @@
 """`twopool run`."""
 
 import os
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +11,11 @@ from twopool.cli import logs
 from twopool.cli.options import config_option, url_option
 from twopool.cli.target import load_app
 from twopool.config import load_config, parse_duration
+from twopool.executors.application import Application
 from twopool.headers import QueueRole
 from twopool.observe.address import Address
-from twopool.runtime.standalone import run_until_signalled
-from twopool.runtime.supervisor import Supervisor
-from twopool.runtime.uplink import Uplink, errors_sent_to
-from twopool.runtime.worker import POOLS, Options
+from twopool.worker.standalone import Standalone
+from twopool.worker.worker import POOLS, Options
 
 
 @click.command("run")
@@ -28,9 +26,11 @@ from twopool.runtime.worker import POOLS, Options
 @click.option("--secondary", type=int, metavar="N", help="Slots in each secondary pool.")
 @click.option(
     "--processes",
-    type=click.IntRange(1, 256),
+    type=click.IntRange(0, 256),
     metavar="N",
-    help="Run N workers, and restart any that ends.",
+    default=1,
+    show_default=True,
+    help="Handler processes for the primary pool. 0 runs handlers in the main process.",
 )
 @click.option("--http", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz.")
 @click.option(
@@ -55,7 +55,7 @@ def command(
     routes: tuple[str, ...],
     primary: int | None,
     secondary: int | None,
-    processes: int | None,
+    processes: int,
     http: str | None,
     grace: str,
     no_declare: bool,
@@ -68,20 +68,22 @@ def command(
 
     MODULE is installed, or under the working folder. APP is `app` unless given.
     """
-    uplink, seconds = Uplink.inherited(), parse_duration(grace)
-    address = None if http is None or uplink else Address.parse(http)
-    if processes and not uplink:
-        logs.set_up(log_format, log_level)
-        this_command = [sys.executable, *sys.orig_argv[1:]]
-        sys.exit(Supervisor(this_command, processes, seconds).run(address))
+    pools = (QueueRole(pool),) if pool else POOLS
+    options = Options(pools, parse_duration(grace), not no_declare, max(processes, 1))
+    set_up_log = partial(logs.set_up, log_format, log_level)
 
-    options = Options((QueueRole(pool),) if pool else POOLS, seconds, not no_declare, address)
-    with errors_sent_to(uplink):
+    def load() -> Application:
         app = _load(target, config_path, url)
         config = load_config(config_path) if config_path else app.config
         app.configure(config.with_concurrency(primary, secondary), url)
-        logs.set_up(log_format, log_level)
-        run_until_signalled(partial(app.worker, routes, options), app.serve, seconds, uplink)
+        set_up_log()
+        return app.application(routes)
+
+    standalone = Standalone(load, options, None if http is None else Address.parse(http))
+    if processes:
+        standalone.run_with_processes(set_up_log)
+    else:
+        standalone.run_in_this_process()
 
 
 def _load(target: str, config_path: Path | None, url: str | None) -> App:

@@ -1,13 +1,15 @@
 """The whole of `twopool.toml`: a namespace, its routes, and the rules that span them."""
 
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from twopool.config.route import Route, matching
 from twopool.config.section import BadSetting, Section, suggest
-from twopool.config.units import Duration
+from twopool.config.units import Duration, Rate
 from twopool.errors import ConfigError
 
 Name = Annotated[
@@ -83,6 +85,11 @@ class Config(Section):
             return self.ack_timeout
         return route.timeout + 2 * max(buffered, _WAIT_BEFORE_A_LONG_RUN)
 
+    def written(self) -> dict[str, Any]:
+        """As plain data, from which `Config` makes its like."""
+        table: dict[str, Any] = _plain(self)
+        return table
+
     def only(self, route_names: Iterable[str]) -> "Config":
         return Config(**dict(self, routes={name: self.route(name) for name in route_names}))
 
@@ -106,6 +113,16 @@ def _written(value: Any) -> Any:
     if isinstance(value, Section):
         return {key: getattr(value, key) for key in value.model_fields_set}
     return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value := _written(value), Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Rate | StrEnum):
+        return str(value)
+    return to_jsonable_python(value)
 
 
 def _traced(fault: BadSetting, defaults: Mapping[str, Any], routes: Any) -> BadSetting:

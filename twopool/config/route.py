@@ -20,6 +20,7 @@ from twopool.config.units import (
     Number,
     OptionalDuration,
     OptionalRate,
+    Size,
     format_duration,
     optional,
 )
@@ -182,6 +183,10 @@ class Route(Section):
     kind: Kind = Kind.PAYLOAD
     timeout: Duration = 60.0
     """A run that takes longer has failed."""
+    executor: Literal["shared", "process"] = "shared"
+    """With "process", each run has a process to itself, which is killed at the timeout."""
+    max_memory: Annotated[Size | None, optional(Size)] = None
+    """With that executor, a run fails when its process takes more than this."""
     bind: tuple[Bind, ...] = ()
     rate: OptionalRate = None
     """Most runs in both pools together, in each worker process. The primary pool goes first."""
@@ -191,6 +196,15 @@ class Route(Section):
     breaker: Annotated[BreakerSettings | None, optional(BreakerSettings)] = None
     buffer: Annotated[BufferSettings | None, optional(BufferSettings)] = None
     dedup: Annotated[Dedup | None, optional(Dedup)] = None
+
+    def slots(self, pool: str) -> int:
+        return (self.primary if pool == "primary" else self.secondary).concurrency
+
+    @model_validator(mode="after")
+    def _has_a_process_to_limit(self) -> Self:
+        if self.max_memory and self.executor != "process":
+            raise BadSetting(["max_memory"], ': it needs executor = "process"')
+        return self
 
     @field_validator("secondary")
     @classmethod

@@ -20,6 +20,12 @@ _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,20})?"
 _PART = rf"({_NUMBER}) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))})"
 _DURATION = rf"^(?:{_NUMBER}|(?:{_PART} ?)+)$"
 _RATE = r"^([1-9][0-9]{0,8}) ?/ ?([0-9a-z. ]+)$"
+_SIZE = rf"^({_NUMBER}) ?([kKMGT]i?B|B)?$"
+_BYTES = {"b": 1} | {
+    f"{prefix}{binary}b": (1024 if binary else 1000) ** power
+    for power, prefix in enumerate("kmgt", 1)
+    for binary in ("", "i")
+}
 _HOW_LONG = 'write a duration such as "250ms", "30s" or "1h30m", or a number of seconds'
 
 
@@ -29,6 +35,9 @@ class Rate:
 
     count: int
     period: float
+
+    def __str__(self) -> str:
+        return f"{self.count}/{self.period:f}"
 
 
 def parse_duration(text: str) -> float:
@@ -73,12 +82,20 @@ def _duration(value: object) -> float:
 
 def _rate(value: object) -> Rate:
     if isinstance(value, Rate):
-        value = f"{value.count}/{value.period:f}"
+        value = str(value)
     if isinstance(value, str) and (match := re.match(_RATE, value.strip())):
         count, period = match.groups()
         if period in _UNITS or re.match(_DURATION, period):
             return Rate(int(count), _UNITS.get(period) or _duration(period))
     raise ValueError('write a rate such as "200/s", "30/m" or "5/10s": a whole count, and a time')
+
+
+def _size(value: object) -> int:
+    if isinstance(value, str) and (match := re.match(_SIZE, value.strip(), re.IGNORECASE)):
+        value = float(match[1]) * _BYTES[(match[2] or "b").lower()]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 2**60:
+        raise ValueError('write a size such as "500MB" or "2GiB", or a number of bytes')
+    return int(value)
 
 
 def _not_bool(value: object) -> object:
@@ -100,6 +117,8 @@ _RateText = Annotated[str, Field(pattern=_RATE)]
 
 Duration = Annotated[float, PlainValidator(_duration, json_schema_input_type=_DurationText)]
 WrittenRate = Annotated[Rate, PlainValidator(_rate, json_schema_input_type=_RateText)]
+_SizeText = Annotated[str, Field(pattern=_SIZE)] | Annotated[int, Field(gt=0)]
+Size = Annotated[int, PlainValidator(_size, json_schema_input_type=_SizeText)]
 OptionalDuration = Annotated[Duration | None, optional(Duration)]
 OptionalRate = Annotated[WrittenRate | None, optional(WrittenRate)]
 Number = BeforeValidator(_not_bool)

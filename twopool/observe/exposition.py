@@ -14,29 +14,37 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _Family = core.CounterMetricFamily | core.GaugeMetricFamily | core.HistogramMetricFamily
 
 
-def exposition(series: Series, *, with_registry: bool) -> bytes:
-    """The default registry has the process's own metrics, and the application's."""
+def exposition(series: Series) -> bytes:
+    """The default registry has the process's own metrics, and an embedded application's."""
+    return page_of(_families(series)) + generate_latest()
+
+
+def page_of(families: list[core.Metric]) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(series))
-    return generate_latest(registry) + (generate_latest() if with_registry else b"")
+    registry.register(_Snapshot(families))
+    return generate_latest(registry)
 
 
 @dataclass(eq=False)
 class _Snapshot(Collector):
-    series: Series
+    families: list[core.Metric]
 
     def collect(self) -> Iterable[core.Metric]:
-        families = {name: _family(name) for name in METRICS}
-        for key, values in self.series.items():
-            name, *labels = key.split()
-            family = families[name]
-            if isinstance(family, core.HistogramMetricFamily):
-                bounds = [*map(str, METRICS[name].bounds), "+Inf"]
-                buckets = list(zip(bounds, accumulate(values[:-1]), strict=True))
-                family.add_metric(labels, buckets, values[-1])
-            else:
-                family.add_metric(labels, values[0])
-        return [family for family in families.values() if family.samples]
+        return self.families
+
+
+def _families(series: Series) -> list[core.Metric]:
+    families = {name: _family(name) for name in METRICS}
+    for key, values in series.items():
+        name, *labels = key.split()
+        family = families[name]
+        if isinstance(family, core.HistogramMetricFamily):
+            bounds = [*map(str, METRICS[name].bounds), "+Inf"]
+            buckets = list(zip(bounds, accumulate(values[:-1]), strict=True))
+            family.add_metric(labels, buckets, values[-1])
+        else:
+            family.add_metric(labels, values[0])
+    return [family for family in families.values() if family.samples]
 
 
 def _family(name: str) -> _Family:

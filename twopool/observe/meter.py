@@ -2,20 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from random import random
-from typing import Any, Protocol
+from typing import Protocol
 
 from twopool.clock import Clock
 from twopool.envelope import Envelope
-from twopool.errors import InvalidBody, Park, Retry
 from twopool.headers import QueueRole, Reason
-from twopool.message import Message
+from twopool.log_limit import LogLimit
 from twopool.observe.histogram import SECONDS, SIZES, Histogram
 from twopool.observe.sampling import Repeats, Sampler
-from twopool.observe.tally import Tally, kind_of
-from twopool.policy.buffer import Trigger
 from twopool.policy.dedup import Claim
 from twopool.policy.moves import Move, Outcome
 from twopool.wire.frames import Delivery
@@ -25,17 +21,6 @@ log = logging.getLogger("twopool.worker")
 PARKS_SHOWN = 20
 WAITS_THINNED = 5
 _QUICK = SECONDS[0]
-
-
-@dataclass(frozen=True, slots=True)
-class Parked:
-    """What an `on_park` hook is given."""
-
-    route: str
-    message: Message[Any]
-    reason: Reason
-    error: str | None  # the last one
-    attempts: int
 
 
 class Work(Protocol):
@@ -49,20 +34,24 @@ class Work(Protocol):
     def open(self) -> Envelope: ...
 
 
+class Call(Protocol):
+    """One call of a handler."""
+
+    began: float
+    ended: float
+
+    @property
+    def jobs(self) -> Sequence[Work]: ...
+
+
 class Meter:
-    def __init__(
-        self,
-        route: str,
-        pool: QueueRole,
-        batch: bool,
-        clock: Clock,
-        on_park: Callable[[Parked], None],
-    ) -> None:
+    """One pool's counts, and its log of what is parked."""
+
+    def __init__(self, route: str, pool: QueueRole, batch: bool, clock: Clock) -> None:
         self.route = route
         self.pool = pool
         self.runs = 0  # one for each message of a batch
         self.outcomes: Counter[Outcome] = Counter()
-        self.flushes: Counter[Trigger] = Counter()
         self.parked: Counter[Reason] = Counter()
         self.waits = Histogram(SECONDS)
         self.durations = Histogram(SECONDS)
@@ -70,53 +59,58 @@ class Meter:
         self.repeats = Repeats()
         self._sampler = Sampler()
         self._clock = clock
-        self._on_park = on_park
         self._extra = {"route": route, "pool": pool.value}
-        self._errors = Tally(f"{route} failed", self._extra)
-        self._parks = Tally(f"{route} parked a message", self._extra, PARKS_SHOWN)
+        self._parks = LogLimit(log, f"{route} parked a message", self._extra, PARKS_SHOWN)
+        self._cuts = LogLimit(log, f"{route} cut a run short", self._extra, PARKS_SHOWN)
 
-    def ran(self, jobs: Sequence[Work], began: float, ended: float) -> None:
-        """A handler was called with these. Every message comes by here, so it does little."""
-        seconds, sampler, repeats = ended - began, self._sampler, self.repeats
-        if seconds <= _QUICK:  # only next to such a handler does a call to `add` show
-            self.durations.counts[0] += 1
-            self.durations.sum += seconds
-        else:
-            self.durations.add(seconds)
-        if self.batch_sizes is not None:
-            self.batch_sizes.add(len(jobs))
-        if ended > sampler.review_at:
-            sampler.review(ended, self.runs)
-        for job in jobs:
-            self.runs += 1
-            if job.claim is not None:
-                key = hash(job.claim.key)
-            elif job.envelope is None:
-                key = hash(job.delivery.body)
+    def ran(self, calls: Sequence[Call]) -> None:
+        """Every message comes by here, so it does little."""
+        sampler, repeats, watched = self._sampler, self.repeats, self.repeats.watched
+        if calls[-1].ended > sampler.review_at:
+            sampler.review(calls[-1].ended, self.runs)
+        self._measure_sizes(calls)
+        quick, quick_seconds, messages = 0, 0.0, 0
+        for call in calls:
+            if (seconds := call.ended - call.began) <= _QUICK:  # here a call to `add` would show
+                quick += 1
+                quick_seconds += seconds
             else:
-                key = hash(job.envelope.headers.key or job.envelope.body)
-            if key in repeats.watched:
-                repeats.came_back(key, began, seconds / len(jobs))
-            if random() < sampler.chance:
-                self._sample(job, key, began, ended)
+                self.durations.add(seconds)
+            for job in call.jobs:
+                messages += 1
+                if job.claim is not None:
+                    key = hash(job.claim.key)
+                elif job.envelope is None:
+                    key = hash(job.delivery.body)
+                else:
+                    key = hash(job.envelope.headers.key or job.envelope.body)
+                if key in watched:
+                    repeats.came_back(key, call.began, seconds / len(call.jobs))
+                if random() < sampler.chance:
+                    self._sample(job, key, call.began, call.ended)
+        self.runs += messages
+        self.durations.counts[0] += quick
+        self.durations.sum += quick_seconds
 
-    def failed(self, message: Message[Any], error: BaseException, move: Move) -> None:
-        is_error = not isinstance(error, (Retry, Park, InvalidBody))
-        if is_error and self._errors.is_news(kind_of(error)):
-            log.error("%s failed", self.route, exc_info=error, extra=self._about(message))
-        elif log.isEnabledFor(logging.DEBUG):
-            log.debug("%s raised %r", self.route, move.headers.error, extra=self._about(message))
+    def _measure_sizes(self, calls: Sequence[Call]) -> None:
+        if self.batch_sizes is not None:
+            for call in calls:
+                self.batch_sizes.add(len(call.jobs))
 
-    def was_parked(self, message: Message[Any], move: Move) -> None:
+    def was_parked(self, about: Mapping[str, object], move: Move) -> None:
         """The broker confirmed its copy."""
         reason, error = Reason(move.headers.reason or ""), move.headers.error
-        attempts = move.headers.attempts or 0
         self.parked[reason] += 1
         if self._parks.is_news(reason):
             why = f"{reason}: {error!r}" if error else reason
-            extra = self._about(message) | {"attempt": attempts, "reason": reason.value}
+            own = {"attempt": move.headers.attempts or 0, "reason": reason.value}
+            extra = {**self._extra, **about, **own}
             log.warning("%s parked a message as %s", self.route, why, extra=extra)
-        self._on_park(Parked(self.route, message, reason, error, attempts))
+
+    def cut_short(self, about: Mapping[str, object], messages: int) -> None:
+        if self._cuts.is_news("it runs again"):
+            text = "%s cut short a run of %d message(s), which spend no attempt"
+            log.warning(text, self.route, messages, extra={**self._extra, **about})
 
     def breaker_changed(self, is_open: bool) -> None:
         if is_open:
@@ -125,7 +119,7 @@ class Meter:
             log.info("the breaker of %s closed", self.route, extra=self._extra)
 
     def close(self) -> None:
-        self._errors.flush()
+        self._cuts.flush()
         self._parks.flush()
 
     def _sample(self, job: Work, key: int, began: float, ended: float) -> None:
@@ -143,6 +137,3 @@ class Meter:
             return here
         began_wall = self._clock.wall() - (self._clock.monotonic() - began)
         return max(here, began_wall - since_ms / 1000)
-
-    def _about(self, message: Message[Any]) -> dict[str, object]:
-        return {**self._extra, "attempt": message.attempt, "message_id": message.message_id}

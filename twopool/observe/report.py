@@ -1,12 +1,10 @@
-"""A worker's metrics and health as plain data, which can cross a pipe and be summed."""
+"""A worker's metrics and health as plain data."""
 
-from collections.abc import Iterable
-from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from twopool.observe.histogram import SECONDS, SIZES
 
-STALLED_AFTER = 10.0  # seconds of a blocked event loop, or of silence from a process
+STALLED_AFTER = 10.0  # seconds of a blocked event loop
 
 # From "NAME LABEL LABEL ..." to one value, or to what a histogram reads.
 Series = dict[str, list[float]]
@@ -33,11 +31,12 @@ METRICS = {
     "slots_in_use": Metric("gauge", "Slots that are at work."),
     "hung_runs": Metric("gauge", "Runs that go on past their timeout."),
     "prefetch": Metric("gauge", "How many deliveries the broker may send ahead."),
-    "consumers": Metric("gauge", "Processes in which the pool is consuming."),
-    "breaker_open": Metric("gauge", "Processes in which the breaker is open.", ("route",)),
+    "consumers": Metric("gauge", "1 while the pool is attached to its queues."),
+    "breaker_open": Metric("gauge", "1 while the breaker is open.", ("route",)),
     "reconnects": Metric("counter", "Times that a pool's connection was replaced.", ("pool",)),
-    "processes": Metric("gauge", "Worker processes.", ()),
-    "restarts": Metric("counter", "Worker processes that ended and were replaced.", ()),
+    "processes": Metric("gauge", "Handler processes that take work.", ("pool",)),
+    "restarts": Metric("counter", "Handler processes that ended and were replaced.", ("pool",)),
+    "dropped_lines": Metric("counter", "Lines of output that nobody read.", ()),
 }
 
 
@@ -45,16 +44,3 @@ class Report(NamedTuple):
     series: Series
     unready: list[str]  # the reasons, if any
     stuck: list[str]
-
-
-def total(parts: Iterable[Series]) -> Series:
-    summed: Series = {}
-    for series in parts:
-        for key, values in series.items():
-            summed[key] = [a + b for a, b in zip_longest(summed.get(key, ()), values, fillvalue=0)]
-    return summed
-
-
-def without_gauges(series: Series) -> Series:
-    """What still counts once its process has ended."""
-    return {k: values for k, values in series.items() if METRICS[k.split()[0]].type != "gauge"}

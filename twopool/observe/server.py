@@ -15,9 +15,11 @@ from twopool.observe.report import Report
 
 
 @contextmanager
-def serving(address: Address, read: Callable[[], Report], *, with_registry: bool) -> Iterator[None]:
+def serving(
+    address: Address, read: Callable[[], Report], more: Callable[[], bytes] = bytes
+) -> Iterator[None]:
     try:
-        server = _Server(address, read, with_registry)
+        server = _Server(address, read, more)
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "no such host"
         where = f"port {address.port} of {address.host}"
@@ -34,10 +36,12 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, address: Address, read: Callable[[], Report], with_registry: bool) -> None:
+    def __init__(
+        self, address: Address, read: Callable[[], Report], more: Callable[[], bytes]
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.read = read
-        self.with_registry = with_registry
+        self.more = more
         address.host.encode("idna")  # `bind` would raise a TypeError for a malformed name
         super().__init__(address, _Request)
 
@@ -53,9 +57,8 @@ class _Request(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:
             case "/metrics":
-                series = self.server.read().series
-                body = exposition(series, with_registry=self.server.with_registry)
-                self._answer(HTTPStatus.OK, body)
+                page = exposition(self.server.read().series) + self.server.more()
+                self._answer(HTTPStatus.OK, page)
             case "/healthz":
                 self._judge(self.server.read().stuck)
             case "/readyz":

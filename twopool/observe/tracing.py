@@ -25,6 +25,12 @@ def handling(
     return spans.Processing(route, pool, namespace, queue, urls).around(call)
 
 
+def flush() -> None:
+    """Before a process ends without its exit functions."""
+    if is_on():
+        getattr(sys.modules["opentelemetry.trace"].get_tracer_provider(), "force_flush", bool)()
+
+
 def is_on() -> bool:
     """Only then may `spans` be imported."""
     trace = sys.modules.get("opentelemetry.trace")

@@ -4,9 +4,9 @@ from twopool.envelope import Envelope
 from twopool.headers import Headers, QueueRole, Reason, header_name
 from twopool.policy import moves
 from twopool.policy.moves import Move, Outcome
+from twopool.policy.retry import CRASHES_TO_PARK
 
 RETURNS_TO_SUSPECT = 2
-CRASHES_TO_PARK = 3
 
 _TIMES = ("due", "delay", "expires")
 

@@ -10,7 +10,7 @@ from typing import Any
 from twopool.bodies.content import PLAIN, as_utf8, declared
 from twopool.bodies.decode import decode_json
 from twopool.bodies.numbers import may_lose_digits, parse_exactly, rounded_floats
-from twopool.config import Kind
+from twopool.config import Config, Kind
 from twopool.errors import InvalidBody
 from twopool.message import Message, decodes, has_unreadable_key, is_typed, raw_properties
 from twopool.policy.key_values import NoKey, is_empty, key_bytes
@@ -73,6 +73,12 @@ def key_reader(
         return sha256(framed).digest()[:16]
 
     return read
+
+
+def route_key_reader(config: Config, name: str, function: KeyFunction | None = None) -> KeyReader:
+    route = config.routes[name]
+    sources = route.dedup.key if route.dedup else ()
+    return key_reader(route.kind, sources, function, home=(config.namespace, name))
 
 
 def key_includes_body(kind: Kind, sources: Sequence[str], message: Message[Any]) -> bool:

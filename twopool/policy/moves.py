@@ -12,6 +12,7 @@ class Outcome(StrEnum):
     SUCCEEDED = "succeeded"
     FOLDED = "folded"  # another copy stands for it, or a run has covered it
     RETRIED = "retried"
+    POSTPONED = "postponed"  # by `Retry(count=False)`, which is no failure
     PARKED = "parked"
     SCHEDULED = "scheduled"  # sent on to the secondary pool, now or when it is due
     DEMOTED = "demoted"

@@ -1,6 +1,7 @@
 """How many deliveries a pool should hold: enough to never starve, and no hoard."""
 
 import math
+from typing import NamedTuple, Self
 
 WORK_AHEAD = 0.1  # seconds
 MOST_BYTES = 64 << 20
@@ -8,6 +9,17 @@ MOST_PREFETCH = 65_535  # AMQP's limit
 
 _HALF_LIFE = 0.25
 _TRUST = 16  # prefetch at most this many times what has been seen: one quick run proves little
+
+
+class Demand(NamedTuple):
+    """What a pool has done since the last look, and what it holds that needs no slot."""
+
+    handled: int
+    busy: float  # seconds
+    passed: int  # folded or sent on without a run
+    elapsed: float
+    aside: int
+    moving: int
 
 
 class Pace:
@@ -26,6 +38,8 @@ class Pace:
 
 
 class Prefetch:
+    """One consumer's prefetch: what it aims for, and what it asks of the broker for now."""
+
     def __init__(self, slots: int, places: int, most_ahead: int, most_moving: int) -> None:
         """`places` is how many messages the slots and the buffer hold when they are full."""
         self.count = slots + 1  # the aim; this, until the size of a message is known
@@ -37,6 +51,16 @@ class Prefetch:
         self._most_ahead = most_ahead
         self._most_moving = max(places, most_moving)
         self._size = 1.0
+
+    @classmethod
+    def fixed(cls, count: int) -> Self:
+        """For a consumer that never follows demand."""
+        return cls(count - 1, 0, 0, 0)
+
+    def follow(self, demand: Demand, held: int) -> None:
+        self.handled.note(demand.handled, demand.busy)
+        self.passed.note(demand.passed, demand.elapsed)
+        self.adjust(demand.aside, demand.moving, held)
 
     def weigh(self, count: int, size: int) -> None:
         """Large messages count at once, and are forgotten over the next hundred or so."""

@@ -1,6 +1,7 @@
 """What follows a failed run: another one, later, or the parked queue."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from twopool.config import Schedule
 from twopool.errors import InvalidBody, Park, Retry, leaves
@@ -8,47 +9,79 @@ from twopool.headers import Headers, Reason
 from twopool.policy import ladder, moves
 from twopool.policy.moves import Move, Outcome
 
+CRASHES_TO_PARK = 3
+
 
 class Failure(NamedTuple):
-    error: BaseException
+    """How a run failed for one message. It is plain data, since it comes from another process."""
+
+    text: str
+    reason: str | None = None  # to park it with, at once
+    counted: bool = True
+    after: float | None = None  # seconds, in place of the schedule's delay
+    crashed: bool = False  # it ended its process
     company: int = 1  # how many messages shared this error, as one batch
-    forgiven: bool = False  # the breaker blames the downstream
+    forgiven: bool = False  # a breaker blames the downstream
     stamp: str | None = None  # for its retry, on a route that folds
 
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        text = moves.shorten(describe(error))
+        if isinstance(error, Retry):
+            after = None if error.after is None else float(error.after)
+            return cls(text, counted=bool(error.count), after=after)
+        if isinstance(error, Park):
+            return cls(text, Reason.REJECTED.value)
+        return cls(text, Reason.INVALID.value if isinstance(error, InvalidBody) else None)
 
-def blames_downstream(error: BaseException) -> bool:
-    return not isinstance(error, Park | InvalidBody) and _is_counted(error)
+    @classmethod
+    def timeout(cls, seconds: float) -> Self:
+        return cls.of(TimeoutError(f"the handler took longer than {seconds:g} s"))
+
+    @property
+    def blames_downstream(self) -> bool:
+        return self.counted and self.reason is None and not self.crashed
+
+
+def downstream_works(size: int, failures: Mapping[Any, Failure] | None) -> bool | None:
+    """What a run of this many messages says of the downstream, if anything."""
+    if not failures or len(failures) < size:
+        return True
+    return False if any(each.blames_downstream for each in failures.values()) else None
 
 
 def after_failure(
     headers: Headers, failure: Failure, schedule: Schedule, now_ms: int, chance: float
 ) -> Move:
     """`chance` is a random number from 0 to 1."""
-    error, company, forgiven, stamp = failure
-    attempt = (headers.attempts or 0) + 1
-    counted = _is_counted(error)
-    spends = counted and not (forgiven and blames_downstream(error))
-    delay_ms = _delay_ms(error, schedule, attempt, chance)
+    attempt, is_alone = (headers.attempts or 0) + 1, failure.company == 1
+    spends = failure.counted and not (failure.forgiven and failure.blames_downstream)
+    delay_ms = _delay_ms(failure, schedule, attempt, chance)
     if not spends:
         delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
     headers = headers._replace(
         attempts=attempt if spends else headers.attempts,
-        error=moves.shorten(describe(error)),
+        error=failure.text,
         first_failed=headers.first_failed or now_ms,
         last_failed=now_ms,
         due=now_ms + delay_ms,
-        stamp=stamp,
-        crashes=None,
+        stamp=failure.stamp,
+        crashes=(headers.crashes or 0) + 1 if failure.crashed else None,
         again=None,
     )
-    if company == 1 and isinstance(error, (Park, InvalidBody)):
-        reason = Reason.REJECTED if isinstance(error, Park) else Reason.INVALID
-        return moves.park(headers, reason, now_ms)
-    if company == 1 and spends and attempt >= schedule.attempts:
+    is_last = is_alone and spends and attempt >= schedule.attempts
+    if is_alone and failure.reason is not None:
+        return moves.park(headers, Reason(failure.reason), now_ms)
+    if failure.crashed and (is_last or (headers.crashes or 0) >= CRASHES_TO_PARK):
+        return moves.park(headers, Reason.CRASHED, now_ms)
+    if is_last:
         return moves.park(headers, Reason.EXHAUSTED, now_ms)
-    if company > 1 and counted:
-        headers = headers._replace(batch=_smaller_batch(company, schedule.attempts - attempt))
-    return moves.schedule(headers, now_ms, Outcome.RETRIED)
+    if not is_alone and failure.counted:
+        size = _smaller_batch(failure.company, schedule.attempts - attempt)
+        headers = headers._replace(batch=size)
+    return moves.schedule(
+        headers, now_ms, Outcome.RETRIED if failure.counted else Outcome.POSTPONED
+    )
 
 
 def describe(error: BaseException) -> str:
@@ -67,10 +100,6 @@ def _describe_one(error: BaseException) -> str:
         return name
 
 
-def _is_counted(error: BaseException) -> bool:
-    return not isinstance(error, Retry) or error.count
-
-
 def _smaller_batch(size: int, attempts_left: int) -> int:
     """Shrink fast enough that the last attempt is alone: only then is the culprit known."""
     if attempts_left <= 1:
@@ -78,8 +107,8 @@ def _smaller_batch(size: int, attempts_left: int) -> int:
     return max(1, min(size // 2, round(float(size) ** (1 - 1 / attempts_left))))
 
 
-def _delay_ms(error: BaseException, schedule: Schedule, attempt: int, chance: float) -> int:
-    if isinstance(error, Retry) and error.after is not None:
-        return ladder.ticks(error.after * 1000) * ladder.TICK_MS
+def _delay_ms(failure: Failure, schedule: Schedule, attempt: int, chance: float) -> int:
+    if failure.after is not None:
+        return ladder.ticks(failure.after * 1000) * ladder.TICK_MS
     shortest = schedule.delay(attempt) * 1000
     return ladder.with_few_hops(shortest, shortest * (1 + schedule.jitter * chance))

@@ -11,7 +11,8 @@ _HEAD_START = 0.02  # how long a token that the primary pool waits for is kept f
 class Bucket:
     """Evenly spaced runs, and never more than the rate's count in any one period."""
 
-    def __init__(self, rate: Rate) -> None:
+    def __init__(self, rate: Rate, times: int = 1) -> None:
+        rate = Rate(rate.count * times, rate.period)
         # A little depth makes up for late timers. The refill is slower by as much.
         deep = min(rate.count, rate.count / rate.period) // 50
         self.depth = 1 if rate.count < 20 else max(2, int(deep))
@@ -27,8 +28,10 @@ class Bucket:
 
 
 class Breaker:
+    """It opens after so many failures in a row, and closes at a success."""
+
     def __init__(self, settings: BreakerSettings) -> None:
-        self.is_open = False
+        self.is_open = self._was_open = False
         self._settings = settings
         self._failures = 0
         self._closed_at = self._probed_at = -math.inf
@@ -37,6 +40,11 @@ class Breaker:
     @property
     def sheds(self) -> bool:
         return self.is_open and self._settings.overflow == "demote"
+
+    def take_change(self) -> bool | None:
+        """Whether it is open, if that has changed since the last call."""
+        was_open, self._was_open = self._was_open, self.is_open
+        return None if was_open == self.is_open else self.is_open
 
     def wait(self, now: float) -> float:
         """Until the secondary pool may start a run."""
@@ -66,11 +74,17 @@ class Breaker:
 
 
 class Throttle:
-    def __init__(self, route: Route) -> None:
+    """One worker's limits on one route. Its rates are for each of its `processes`."""
+
+    def __init__(self, route: Route, processes: int = 1) -> None:
         self.breaker = Breaker(route.breaker) if route.breaker else None
-        self._both = Bucket(route.rate) if route.rate else None
-        self._secondary = Bucket(route.secondary.rate) if route.secondary.rate else None
+        self._both = Bucket(route.rate, processes) if route.rate else None
+        self._secondary = Bucket(route.secondary.rate, processes) if route.secondary.rate else None
         self._kept_until = -math.inf
+
+    @property
+    def is_open(self) -> bool:
+        return self.breaker is not None and self.breaker.is_open
 
     def limits(self, pool: QueueRole) -> bool:
         return bool(self._limits(pool))

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self, TypeVar, Unpack
-from unittest.mock import patch
 
 from pydantic_core import to_json
 
@@ -18,14 +18,15 @@ from twopool.clock import Clock
 from twopool.config import Config, Settings, parse_duration
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError, TwopoolError, seconds
+from twopool.executors.hooks import Parked
+from twopool.executors.local import LocalExecutors
 from twopool.headers import QueueRole, Reason
 from twopool.message import Message
-from twopool.observe.meter import Parked
+from twopool.pipeline.consume import Pause
+from twopool.pipeline.pool import Pool
 from twopool.policy import ladder
 from twopool.publisher import Options
 from twopool.publisher.stand_in import standing_in
-from twopool.runtime import worker
-from twopool.runtime.pool import Pool
 from twopool.testing.driver import Driver
 from twopool.testing.memory import MemoryBroker
 from twopool.testing.memory.stored import StoredMessage
@@ -35,6 +36,7 @@ from twopool.topology import plan
 from twopool.topology.names import Names
 from twopool.wire import tables
 from twopool.wire.properties import Properties
+from twopool.worker import worker
 
 T = TypeVar("T")
 
@@ -55,7 +57,7 @@ class Harness:
         self._serving: asyncio.Task[None] | None = None
         self._loop = loop = VirtualLoop(seconds("patience", patience))
         self._driver = Driver(loop)
-        self._recorder = Recorder(loop)
+        self._recorder = Recorder(loop, app.config)
         epoch_ms = int(time.time()) * 1000
         self._clock = Clock(loop.time, lambda: (epoch_ms + loop.ms) / 1000)
         self.broker = MemoryBroker(loop, self._clock)
@@ -65,7 +67,7 @@ class Harness:
             raise ConfigError("another harness is open: close that one first")
         with ExitStack() as stack:
             stack.callback(_open.release)
-            self._replace_the_world(stack)
+            stack.enter_context(standing_in(self.broker, self._clock))
             stack.enter_context(self._driver)
             self._entered = stack.enter_context(ExitStack())
             stack.callback(self.stop)
@@ -180,13 +182,10 @@ class Harness:
         """Start a new worker, which enters the lifespan again and remembers nothing."""
         self.stop()
         self._worker = started = self._driver.call(self._new_worker)
-        self._serving = serving = self._loop.create_task(self.app.serve(started))
+        self._serving = serving = self._loop.create_task(started.run())
         self._loop.watched.add(serving)
-        self.broker.may_consume.clear()  # nothing may run before the recorder is there
         self._run_until(lambda: bool(started.pools))
         self._loop.watched.discard(serving)
-        self._recorder.attach(started)
-        self.broker.may_consume.set()
         self.advance()
 
     # The harness's own event loop, and its broker.
@@ -211,14 +210,15 @@ class Harness:
 
         self._call(declare)
 
-    def _replace_the_world(self, stack: ExitStack) -> None:
-        stack.enter_context(standing_in(self.broker, self._clock))
-        stack.enter_context(patch.object(self.app, "settings", Settings.model_construct()))
-
     async def _new_worker(self) -> worker.Worker:
-        made = self.app.worker(self._routes, worker.Options())
-        made.watchdog.__exit__()  # it would take the rests between calls for a blocked loop
-        return made
+        settings = Settings.model_construct()  # no server of the environment's is reached
+        application = replace(self.app.application(self._routes), settings=settings)
+        # A watchdog would take the rests between calls for a blocked loop.
+        self._executors = LocalExecutors(
+            application, self._clock, watchdog=None, wrap=self._recorder.wrap
+        )
+        outside = (settings, self.broker, self._clock, self._executors)
+        return worker.Worker(application.config, *outside, worker.Options())
 
     def _call(self, work: Callable[[], Awaitable[T]]) -> T:
         result = self._driver.call(work)
@@ -238,13 +238,14 @@ class Harness:
             return False
         if self._serving is None:
             return True
-        listening = all(self._is_listening(pool) or pool.is_stuck for pool in self._worker.pools)
-        return listening and not self._worker.park_hooks.waiting
+        listening = all(map(self._is_listening, self._worker.pools))
+        return listening and self._executors.host.hooks.is_idle
 
     def _is_listening(self, pool: Pool) -> bool:
         """A worker takes suspects only after a spell of calm."""
-        suspects = self.broker.queues[self._queue(pool.site.name, QueueRole.SUSPECT)]
-        return pool.is_attached and not suspects.ready
+        suspects = self.broker.queues[self._queue(pool.spec.name, QueueRole.SUSPECT)]
+        is_stuck = Pause.NO_EXECUTOR in pool.pauses.reasons
+        return is_stuck or (pool.is_attached and not suspects.ready)
 
     def _inject(self, route: str, fault: Fault, times: int) -> None:
         self.app.config.route(route)

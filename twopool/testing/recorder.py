@@ -1,15 +1,16 @@
-"""Standing between a pool and its handler, to note each run and to inject faults."""
+"""Standing between an executor and the handlers, to note each run and to inject faults."""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from twopool.config import Config
+from twopool.executors.base import RunnerId
+from twopool.executors.calls import AsyncFunction
 from twopool.handler import finish
 from twopool.message import Message
-from twopool.runtime.site import Site
-from twopool.runtime.worker import Worker
 from twopool.testing.virtual import VirtualLoop
 
 
@@ -44,25 +45,30 @@ class Fault(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, loop: VirtualLoop) -> None:
+    """Its `wrap` goes around every handler and hook, so that the clock waits for real work."""
+
+    def __init__(self, loop: VirtualLoop, config: Config) -> None:
         self.runs: list[Run] = []
         self.faults: dict[str, deque[Fault]] = defaultdict(deque)  # for each route's next runs
         self._loop = loop
+        self._config = config
 
-    def attach(self, worker: Worker) -> None:
-        for pool in worker.pools:
-            pool.runner.call = partial(self._run, pool.site, pool.runner.call)
-        hooks: Any = worker.park_hooks
-        hooks._call = partial(self._loop.watch, hooks._call)
+    def wrap(self, runner: RunnerId | None, function: AsyncFunction) -> AsyncFunction:
+        async def finished(given: Any) -> None:
+            await finish(await function(given))
 
-    async def _run(self, site: Site, call: Callable[[Any], Awaitable[object]], given: Any) -> None:
-        messages = list(given) if site.handler.batch else [given]
-        run = Run(site.name, site.pool.value, self._loop.time(), messages)
+        watched = partial(self._loop.watch, finished)
+        return watched if runner is None else partial(self._run, runner, watched)
+
+    async def _run(self, runner: RunnerId, call: AsyncFunction, given: Any) -> None:
+        messages = list(given) if isinstance(given, list) else [given]
+        run = Run(runner.route, runner.pool.value, self._loop.time(), messages)
         self.runs.append(run)
-        fault = self.faults[site.name].popleft() if self.faults[site.name] else None
+        faults, timeout = self.faults[run.route], self._config.routes[run.route].timeout
+        fault = faults.popleft() if faults else None
         try:
             if fault is None or fault.after_handler:
-                await self._loop.watch(finish, await self._loop.watch(call, given))
+                await call(given)
             if fault is not None:
                 fault.strike()
             run.error = next((each.failure for each in messages if each.failure), None)
@@ -71,5 +77,7 @@ class Recorder:
             raise
         finally:
             run.ended = self._loop.time()
-            if run.ended - site.route.timeout >= run.at:
-                run.error = TimeoutError(f"the handler took longer than {site.route.timeout:g} s")
+            if run.ended - timeout >= run.at:
+                run.error = TimeoutError(f"the handler took longer than {timeout:g} s")
+            elif run.error is not None:  # the executor drops it, and a test may want it
+                self._loop.call_soon(run.error.with_traceback, run.error.__traceback__)

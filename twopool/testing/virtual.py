@@ -46,7 +46,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def run_until(self, is_done: Callable[[], bool], limit_ms: float = math.inf) -> None:
         """Stop at the first idle moment when it is done, or when the clock is at the limit."""
         self._is_done, self._limit_ms = is_done, limit_ms
-        self.run_forever()
+        while True:
+            try:
+                return self.run_forever()
+            except SystemExit:  # from a handler's own task: it reaches whoever awaits that
+                continue
 
     async def watch(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
         task = asyncio.current_task()

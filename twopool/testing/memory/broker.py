@@ -19,8 +19,6 @@ class MemoryBroker:
         self.queues: dict[str, MemoryQueue] = {}
         self.locks: dict[str, MemoryLock] = {}
         self.routing = Routing()
-        self.may_consume = asyncio.Event()
-        self.may_consume.set()
         self.loop = loop
         self.clock = clock
 
@@ -100,7 +98,6 @@ class MemorySession:
         longest_hold: float | None = None,
         at_least: int = 1,
     ) -> MemorySubscription:
-        await self._broker.may_consume.wait()
         self._subscriptions.append(MemorySubscription(self._broker.queues[queue], receiver))
         return self._subscriptions[-1]
 

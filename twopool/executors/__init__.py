@@ -1,0 +1,1 @@
+"""Where the user's code runs: in this process, or in handler processes."""

@@ -1,0 +1,139 @@
+"""From a run's plain data to the argument of the user's function, and from its end to a report."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from twopool.bodies.decode import Decoder, decode_json
+from twopool.errors import InvalidBody, Park, Retry, leaves, unwrap_group
+from twopool.executors.packing import Packed, unpack_envelope
+from twopool.headers import QueueRole
+from twopool.log_limit import LogLimit, kind_of
+from twopool.message import Message, about, decodes, is_typed
+from twopool.policy.keys import KeyReader
+from twopool.policy.retry import Failure
+from twopool.wire.frames import Delivery
+
+log = logging.getLogger("twopool.worker")
+
+Messages = list[Message[Any]]
+AsyncFunction = Callable[[Any], Awaitable[object]]
+
+
+class Unpacker:
+    """Makes one pool's messages, and keeps the bodies that were validated to read a key."""
+
+    def __init__(
+        self, pool: QueueRole, state: object, decode: Decoder, stop_flag: Sequence[float]
+    ) -> None:
+        self.validated: dict[int, Any] = {}
+        self.is_typed = decode is not decode_json
+        self._pool = pool
+        self._state = state
+        self._decode = decode
+        self._stop_flag = stop_flag
+
+    def __call__(self, packed: Packed) -> Message[Any]:
+        tag, redelivered, address, properties, body, rest = packed
+        delivery = Delivery(tag, redelivered, address, properties, body)
+        message: Message[Any]
+        if rest is None:
+            message = Message(delivery, None, self._pool, self._state, self._decode)
+        else:
+            opened, copies, group, token = rest
+            envelope = unpack_envelope(body, opened)
+            message = Message(delivery, envelope, self._pool, self._state, self._decode)
+            message.copies = copies
+            message._data = self.validated.pop(token, ...)
+            if group is not None:
+                message.group = group
+        message._stop_flag = self._stop_flag
+        return message
+
+
+class Call:
+    """How one pool calls its handler. Failures are logged here, where their tracebacks are."""
+
+    def __init__(self, route: str, pool: QueueRole, unpack: Unpacker, batch: bool) -> None:
+        self.unpack = unpack
+        self._route = route
+        self._batch = batch
+        self._validates = unpack.is_typed
+        self._extra = {"route": route, "pool": pool.value}
+        self._errors = LogLimit(log, f"{route} failed", self._extra)
+
+    def argument(self, messages: Messages) -> Any:
+        """None if no body is valid, and so nothing is to be called."""
+        if self._batch:
+            return list(filter(decodes, messages) if self._validates else messages) or None
+        return None if self._validates and not decodes(messages[0]) else messages[0]
+
+    def report(
+        self, packed: list[Packed], messages: Messages, error: BaseException | None, is_void: bool
+    ) -> Any:
+        """The failure of each message that has one, by index. A cancelled run `is_void`."""
+        if is_void:
+            drop_tracebacks(error)
+            return None
+        if error is None and not self._batch and messages[0].failure is None:
+            return None
+        errors = {i: each.failure for i, each in enumerate(messages) if each.failure is not None}
+        failures = {index: tuple(Failure.of(each)) for index, each in errors.items()}
+        if error is not None and len(errors) < len(messages):
+            error = unwrap_group(error)
+            shared = tuple(Failure.of(error)._replace(company=len(messages) - len(errors)))
+            failures = dict.fromkeys(range(len(messages)), shared) | failures
+            errors = dict.fromkeys(failures, error) | errors
+        for index, each in errors.items():
+            self._log(messages[index], each, failures[index][0])
+        for each in {id(each): each for each in errors.values()}.values():
+            drop_tracebacks(each)
+        return failures or None
+
+    def close(self) -> None:
+        self._errors.flush()
+
+    def _log(self, message: Message[Any], error: BaseException, text: object) -> None:
+        is_error = not isinstance(error, Retry | Park | InvalidBody)
+        if is_error and self._errors.is_news(kind_of(error)):
+            log.error("%s failed", self._route, exc_info=error, extra=self._about(message))
+        elif log.isEnabledFor(logging.DEBUG):
+            log.debug("%s raised %r", self._route, text, extra=self._about(message))
+
+    def _about(self, message: Message[Any]) -> dict[str, object]:
+        return {**self._extra, **about(message)}
+
+
+class KeyCall(Call):
+    """Reads a key that needs a key function or a validator. Its report is the key, if any."""
+
+    def __init__(self, route: str, pool: QueueRole, unpack: Unpacker, read: KeyReader) -> None:
+        super().__init__(route, pool, unpack, batch=False)
+        self._read = read
+        self._keys: dict[Message[Any], bytes | None] = {}
+
+    async def read_key(self, message: Message[Any]) -> None:
+        self._keys[message] = self._read(message)
+
+    def argument(self, messages: Messages) -> Any:
+        return messages[0]
+
+    def report(
+        self, packed: list[Packed], messages: Messages, error: BaseException | None, is_void: bool
+    ) -> Any:
+        (message,) = messages
+        key = self._keys.pop(message, None)
+        if (failures := super().report(packed, messages, error, is_void)) or is_void:
+            return failures
+        if is_typed(message) and message._data is not ...:
+            self.unpack.validated[packed[0][-1][-1]] = message._data
+        return key
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """They often lead back to the error, and such a cycle keeps every local variable alive."""
+    pending: list[BaseException | None] = [] if error is None else [error, *leaves(error)]
+    while pending:
+        if (each := pending.pop()) is not None and each.__traceback__ is not None:
+            BaseException.with_traceback(each, None)
+            pending += (each.__cause__, each.__context__)

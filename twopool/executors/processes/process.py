@@ -1,0 +1,223 @@
+"""One handler process, as the main process sees it: its runs, its health, and its end."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from twopool.executors.base import Listener, Result, RunnerId, Work
+from twopool.executors.processes.child import OUT_OF_MEMORY
+from twopool.executors.processes.launcher import Forked, describe_ending
+from twopool.executors.processes.layout import SharedMemory
+from twopool.executors.run_table import Assigned
+from twopool.headers import QueueRole
+from twopool.policy.retry import Failure
+
+log = logging.getLogger("twopool.worker")
+
+PING_AFTER = 0.2  # seconds of silence from a process that has runs
+STALLED_AFTER = 0.8  # more seconds with no answer: its event loop is blocked
+CANCEL_WAIT = {False: 5.0, True: 0.2}  # for a cancelled run to end: an async one, a plain one
+STOP_WAIT = 1.0  # for a retired process to leave its lifespan
+
+
+class HandlerProcess:
+    """It is retired when it has a run that will not end, and killed once its other runs have."""
+
+    def __init__(
+        self,
+        forked: Forked,
+        pool: QueueRole,
+        slots: Mapping[RunnerId, int],
+        max_memory: int | None,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.forked = forked
+        self.assigned: dict[RunnerId, Assigned] = {}
+        self.is_ready = self.is_stalled = self.is_retired = self.is_stopping = False
+        self.metrics = b""  # the application's own, as last sent
+        self.awaited: dict[str, asyncio.Future[None]] = {}  # answers, by name
+        self._loop = asyncio.get_running_loop()
+        self.used_at = self._heard_at = self._loop.time()
+        self._pinged_at: float | None = None
+        self._ids = list(slots)
+        self._indexes = {runner: index for index, runner in enumerate(slots)}
+        self._memory = SharedMemory(forked.memory, slots)
+        self._max_memory = max_memory
+        self._on_change = on_change
+        self._send = forked.pipe.send
+        self._cancelling: dict[tuple[RunnerId, int], Failure | None] = {}  # not answered yet
+        self._plain: set[RunnerId] = set()
+        self._killed_for: Failure | None = None
+        self._was_killed = False
+        forked.pipe.handle = self._hear
+        layout = [(runner.route, runner.reads_keys, count) for runner, count in slots.items()]
+        self._send("serve", pool.value, layout, max_memory)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_ready and not (self.is_stalled or self.is_retired)
+
+    @property
+    def has_runs(self) -> bool:
+        return any(each.numbers for each in self.assigned.values())
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(each.numbers or each.cancelled for each in self.assigned.values())
+
+    def assignment(self, runner: RunnerId, listener: Listener) -> Assigned:
+        if runner not in self.assigned:
+            self.assigned[runner] = Assigned(self._memory.table(runner), listener)
+        return self.assigned[runner]
+
+    def submit(self, runner: RunnerId, work: list[Work]) -> None:
+        self.used_at = self._loop.time()
+        self.assigned[runner].numbers.update([each[0] for each in work])
+        self._send("run", self._indexes[runner], work)
+
+    def cancel(self, runner: RunnerId, number: int, cause: Failure | None, is_plain: bool) -> None:
+        if is_plain:
+            self._plain.add(runner)
+        self._cancelling[runner, number] = cause
+        self._send("cancel", self._indexes[runner], number, cause is not None)
+
+    def forget(self, runner: RunnerId, tokens: list[int]) -> None:
+        self._send("forget", self._indexes[runner], tokens)
+
+    def begin_stop(self) -> None:
+        self._memory.stop_flag[0] = 1
+
+    async def ask(self, order: str, answer: str) -> None:
+        if answer not in self.awaited:
+            self.awaited[answer] = self._loop.create_future()
+            self._send(order)
+        either: list[asyncio.Future[Any]] = [self.awaited[answer], self.forked.ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+
+    def stop(self, *, is_final: bool = False) -> None:
+        if self.is_stopping:
+            return
+        self.is_retired = self.is_stopping = True
+        self._send("stop", is_final)
+        if self.is_stalled or not self.is_ready:
+            self.kill()
+        elif not is_final:
+            self._loop.call_later(STOP_WAIT, self.kill)
+
+    def kill(self, cause: Failure | None = None) -> None:
+        """A `cause` is the failure of its run, if it turns out to have had only one."""
+        if not self._was_killed:
+            self._was_killed = self.is_retired = True
+            self._killed_for = cause
+            self.forked.kill()
+
+    def tick(self, now: float) -> None:
+        if not self.is_ready or self._was_killed:
+            return
+        self._check_response(now)
+        if self.is_stalled and self._cancelling:
+            self.kill(next(iter(self._cancelling.values())))
+        elif not self.is_retired and self._has_hung_run(now):
+            self._retire()
+        elif self.is_retired and not self.has_runs:
+            self.stop()
+        if self._max_memory is not None and _resident(self.forked.pid) > self._max_memory:
+            self.kill(self._out_of_memory())
+
+    def account_for_runs(self, status: int | None, is_dedicated: bool) -> bool:
+        """Once it has ended. Returns whether any run can have been the cause."""
+        assigned = list(self.assigned.values())
+        suspects = [sorted(each.running()) for each in assigned]
+        if not any(suspects):  # one may have done the harm as it ended
+            suspects = [each.begun() for each in assigned]
+        count = sum(map(len, suspects)) + sum(len(each.cancelled) for each in assigned)
+        cause = self._cause(status, is_dedicated) if count == 1 else None
+        for each, numbers in zip(assigned, suspects, strict=True):
+            others = sorted(each.numbers.difference(numbers))
+            late: list[Result] = [(number, 0, 0, None) for number in each.cancelled]
+            each.numbers.clear()
+            each.cancelled.clear()
+            each.listener.on_ended(late)
+            each.listener.on_returned(others)
+            each.listener.on_killed(numbers, cause)
+        return count > 0
+
+    def _cause(self, status: int | None, is_dedicated: bool) -> Failure | None:
+        if self._was_killed:
+            return self._killed_for
+        if status == OUT_OF_MEMORY and self._max_memory is not None:
+            return self._out_of_memory()
+        if status in (None, -signal.SIGKILL) and not is_dedicated:
+            return None  # that may have come from outside, so the run gets a try on its own
+        return Failure(f"its process {describe_ending(status)}", crashed=True)
+
+    def _out_of_memory(self) -> Failure:
+        megabytes = (self._max_memory or 0) / 1e6
+        return Failure.of(MemoryError(f"the handler took more than max_memory, {megabytes:g} MB"))
+
+    def _check_response(self, now: float) -> None:
+        if self._pinged_at is None:
+            if now - self._heard_at > PING_AFTER and not self.is_idle:
+                self._pinged_at = now
+                self._send("ping")
+        elif now - self._pinged_at > STALLED_AFTER and not self.is_stalled:
+            self.is_stalled = True
+            routes = {runner.route for runner, each in self.assigned.items() if each.running()}
+            log.warning(
+                "handler process %d is blocked, while running %s: others take its new work",
+                self.forked.pid,
+                ", ".join(sorted(routes)) or "no handler",
+            )
+            self._hand_over()
+
+    def _has_hung_run(self, now: float) -> bool:
+        return any(
+            now - since > CANCEL_WAIT[runner in self._plain or self.is_stalled]
+            for runner, each in self.assigned.items()
+            for since in each.cancelled.values()
+        )
+
+    def _retire(self) -> None:
+        self.is_retired = True
+        log.warning(
+            "handler process %d has a run that cannot be cancelled, and is replaced",
+            self.forked.pid,
+        )
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        for each in self.assigned.values():
+            each.recall()
+        self._on_change()
+
+    def _hear(self, news: str, *arguments: Any) -> None:
+        was_usable = self.is_usable
+        self._heard_at, self._pinged_at, self.is_stalled = self._loop.time(), None, False
+        if news == "ended":
+            self.assigned[self._ids[arguments[0]]].on_results(arguments[1])
+        elif news == "cancelled":
+            index, number, was_running = arguments
+            self._cancelling.pop((self._ids[index], number), None)
+            if was_running:
+                self.assigned[self._ids[index]].on_cancelled(number)
+        elif news == "ready":
+            self.is_ready = True
+        elif news == "metrics":
+            (self.metrics,) = arguments
+        else:
+            self.forked.hear(news, *arguments)
+        if answer := self.awaited.pop(news, None):
+            answer.set_result(None)
+        if self.is_usable != was_usable:
+            self._on_change()
+
+
+def _resident(pid: int) -> int:
+    import psutil  # only for a route with `max_memory`
+
+    with suppress(psutil.Error):
+        return int(psutil.Process(pid).memory_info().rss)
+    return 0

@@ -1,0 +1,83 @@
+"""The process that imports the application once, so that handler processes can be forks of it.
+
+It runs no handler. It also writes the main process's log, since it has the user's log set-up.
+"""
+
+import fcntl
+import gc
+import logging
+import os
+import socket
+import stat
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from twopool.errors import TwopoolError
+from twopool.executors.application import Application
+from twopool.executors.processes import child, fork_server
+from twopool.executors.processes.pipe import frame, receive
+
+Load = Callable[[], Application]
+
+
+def enter(load: Load, pipe: socket.socket, extra: int) -> None:
+    """Where each forked process begins. It does nothing until the main one is watching it."""
+    (order,) = receive(pipe)
+    before = _descriptors()
+    try:
+        application = load()
+    except TwopoolError as error:
+        pipe.sendall(frame("failed", str(error), error.exit_status))
+        return
+    if order == "handle":
+        child.serve(application, pipe, extra)
+        return
+    pipe.sendall(frame("loaded", _describe(application), _unforkable(before)))
+    gc.freeze()  # a collection would copy every page that the forks share
+
+    def fork_entry(pipe: socket.socket, extra: int) -> None:
+        enter(lambda: application, pipe, extra)
+
+    control = socket.socket(fileno=extra)
+    try:
+        fork_server.serve(control, fork_entry, {pipe: lambda: _log(*receive(pipe))})
+    finally:
+        child.run_exit_functions()
+
+
+def _describe(application: Application) -> dict[str, Any]:
+    settings = application.settings
+    secrets = {name: getattr(settings, name) for name in ("url", "dedup_url")}
+    return {
+        "config": application.config.written(),
+        "settings": {name: value.get_secret_value() for name, value in secrets.items() if value},
+        "handlers": {route: tuple(info) for route, info in application.describe().items()},
+        "has_hooks": bool(application.hooks),
+    }
+
+
+def _log(_: str, fields: dict[str, Any]) -> None:
+    record = logging.makeLogRecord(fields)
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno):
+        with suppress(Exception):  # the user's filters may raise
+            logger.handle(record)
+
+
+def _unforkable(before: set[int]) -> str | None:
+    """A fork would lack the import's threads, and garble the connections that it shares."""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            return f"starts a thread, {thread.name}"
+    for descriptor in _descriptors() - before:
+        mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if not (stat.S_ISCHR(mode) or flags & os.O_APPEND):
+            return "opens a file or a connection"
+    return None
+
+
+def _descriptors() -> set[int]:
+    listed = os.listdir("/dev/fd")  # this has one of its own, which is closed by now
+    return {int(name) for name in listed if os.path.exists(f"/dev/fd/{name}")}

@@ -1,0 +1,1 @@
+"""What makes several workers act as one: ownership, and the store that they share."""

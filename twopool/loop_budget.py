@@ -1,0 +1,33 @@
+"""Sharing the event loop: a handler that never awaits would keep it for a whole backlog."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+BUDGET = 0.001
+
+
+class LoopBudget:
+    """All who share one get about `BUDGET` of each turn of the loop, between them."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ends: float | None = None
+        self._waiting: deque[Callable[[], object]] = deque()
+
+    def is_spent(self, now: float) -> bool:
+        if self._ends is None:
+            self._ends = now + BUDGET
+            self._loop.call_soon(self._renew)
+        return now > self._ends
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """For one who found the turn spent."""
+        self._waiting.append(callback)
+
+    def _renew(self) -> None:
+        self._ends = None
+        waiting, self._waiting = self._waiting, deque()
+        waiting.rotate(-1)  # whoever spent the last turn goes last
+        for callback in waiting:
+            callback()

@@ -1,0 +1,1 @@
+"""One message, in one direction: consume, admit, schedule, execute, settle."""

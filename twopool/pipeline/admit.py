@@ -1,0 +1,125 @@
+"""Stage 2: whether a job may run here and now. One that is early, expired or suspect is sent on."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from twopool.clock import Clock
+from twopool.envelope import Envelope, is_plain
+from twopool.headers import QueueRole
+from twopool.log_limit import LogLimit
+from twopool.loop_budget import LoopBudget
+from twopool.pipeline.consume import Repair
+from twopool.pipeline.job import Job
+from twopool.pipeline.quarantine import Quarantine
+from twopool.pipeline.settle import Settler
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy import dedup, ladder
+from twopool.policy.admission import admit, with_absolute_times
+from twopool.policy.moves import Move, Outcome
+
+log = logging.getLogger("twopool.worker")
+
+LONGEST_PAUSE = 1.0
+_SUSPECT_WAIT_MS = 2000  # in the ladder, while another route tries a suspect
+_BETWEEN_CHECKS = 64  # jobs admitted between two looks at the clock
+
+
+class Admission:
+    """Holds jobs that wait for a share of the event loop, and those that came a little early."""
+
+    def __init__(
+        self,
+        spec: PoolSpec,
+        settler: Settler,
+        repair: Repair,
+        quarantine: Quarantine,
+        budget: LoopBudget,
+        clock: Clock,
+        on_jobs: Callable[[list[Job]], None],
+    ) -> None:
+        self.early: dict[Job, asyncio.TimerHandle] = {}
+        self._loop = asyncio.get_running_loop()
+        self._spec = spec
+        self._settler = settler
+        self._repair = repair
+        self._quarantine = quarantine
+        self._budget = budget
+        self._clock = clock
+        self._on_jobs = on_jobs
+        self._inbox: deque[Job] = deque()
+        self._is_draining = False
+        self._primary_queue = spec.names.queue(spec.name, QueueRole.PRIMARY)
+        self._warnings = LogLimit(log)
+
+    def add(self, jobs: list[Job]) -> None:
+        self._inbox.extend(jobs)
+        if not self._is_draining:
+            self._drain()
+
+    def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
+        removed = [job for job in (*self._inbox, *self.early) if unwanted(job)]
+        self._inbox = deque(job for job in self._inbox if not unwanted(job))
+        for job in removed:
+            self._open(job)  # its release may need a copy
+            if timer := self.early.pop(job, None):
+                timer.cancel()
+        return removed
+
+    def _drain(self) -> None:
+        self._is_draining = True
+        while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
+            take = self._inbox.popleft
+            jobs = [take() for _ in range(min(len(self._inbox), _BETWEEN_CHECKS))]
+            self._on_jobs([job for job in jobs if _is_fresh(job) or self._examine(job, True)])
+        self._is_draining = bool(self._inbox)
+        if self._inbox:
+            self._budget.then(self._drain)
+
+    def _open(self, job: Job) -> Envelope:
+        if job.envelope is None:
+            demotable = job.role is QueueRole.SECONDARY
+            envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
+            demote_after = self._repair.demote_after[self._spec.name]
+            envelope.headers = with_absolute_times(envelope, self._clock.unix_ms(), demote_after)
+            job.envelope = envelope
+        return job.envelope
+
+    def _examine(self, job: Job, is_first_look: bool) -> bool:
+        envelope = self._open(job)
+        verdict = admit(envelope, job.role, self._clock.unix_ms())
+        if isinstance(verdict, Move):
+            self._send_on(job, verdict, is_first_look)
+            return False
+        if verdict.crashes and not self._quarantine.enter(job):
+            move = Move(Outcome.SUSPECTED, QueueRole.SECONDARY, verdict, _SUSPECT_WAIT_MS)
+            self._settler.move(job, move)
+            return False
+        envelope.headers = verdict
+        if verdict.key is not None and not dedup.folds(self._spec.route):
+            name = self._spec.name
+            self._warnings.warning(f"route {name} gets a twopool-key, but does not fold")
+        return True
+
+    def _send_on(self, job: Job, move: Move, is_first_look: bool) -> None:
+        if move.outcome is Outcome.SUSPECTED and not move.headers.crashes:
+            self._quarantine.stir()
+        has_waited = job.delivery.exchange != self._spec.names.exchange
+        if move.delay_ms and job.role is QueueRole.SECONDARY and has_waited and is_first_look:
+            # Early: clocks differ, or a level is missing. Going straight back could be a hot loop.
+            if move.delay_ms > ladder.TICK_MS:
+                self._repair.request(self._spec.name)
+            seconds = min(move.delay_ms / 1000, LONGEST_PAUSE) + 0.002
+            self.early[job] = self._loop.call_later(seconds, self._look_again, job)
+        else:
+            self._settler.move(job, move)
+
+    def _look_again(self, job: Job) -> None:
+        del self.early[job]
+        if self._examine(job, False):
+            self._on_jobs([job])
+
+
+def _is_fresh(job: Job) -> bool:
+    return job.role is QueueRole.PRIMARY and is_plain(job.delivery)

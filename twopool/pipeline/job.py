@@ -1,0 +1,133 @@
+"""What passes from stage to stage: a delivery as a job, and the jobs of one call as a run."""
+
+from typing import Any
+
+from twopool.bodies.decode import Decoder, decode_json
+from twopool.broker.port import Subscription
+from twopool.envelope import Envelope
+from twopool.executors.packing import Packed, pack
+from twopool.headers import Headers, QueueRole
+from twopool.message import Message, about
+from twopool.policy.dedup import Claim, Stamp, Ticket
+from twopool.policy.retry import Failure
+from twopool.wire.frames import Delivery
+
+
+class Token:
+    """Names a validated body that an executor keeps. It is forgotten when its job is gone."""
+
+    def __init__(self, number: int, forgotten: list[int]) -> None:
+        self.number = number
+        self._forgotten = forgotten
+
+    def __del__(self) -> None:
+        self._forgotten.append(self.number)
+
+
+class Job:
+    """A delivery on its way through a pool."""
+
+    envelope: Envelope | None = None  # most fresh messages are never opened
+    claim: Claim | None = None  # only on a route that folds
+    token: Token | None = None
+    group: str | None = None
+    copies = 1
+
+    def __init__(self, delivery: Delivery, source: Subscription, role: QueueRole, now: float):
+        self.delivery = delivery
+        self.source = source  # never a channel number, which a later channel may have too
+        self.role = role
+        self.arrived = now
+
+    def open(self) -> Envelope:
+        if self.envelope is None:
+            self.envelope = Envelope.open(self.delivery)
+        return self.envelope
+
+    def pack(self) -> Packed:
+        if self.envelope is None and self.token is None and self.group is None and self.copies == 1:
+            it = self.delivery
+            return it.tag, False, it.address, it.properties, it.body, None
+        token = None if self.token is None else self.token.number
+        return pack(self.delivery, self.envelope, self.copies, self.group, token)
+
+    @property
+    def headers(self) -> Headers:
+        """For a copy of it."""
+        headers = self.open().headers
+        return headers if self.group is None else headers._replace(group=self.group)
+
+    def message(self, decode: Decoder = decode_json) -> Message[Any]:
+        """With no state, and none of the user's code."""
+        message: Message[Any] = Message(self.delivery, self.envelope, self.role, None, decode)
+        if self.group is not None:
+            message.group = self.group
+        return message
+
+    def about(self) -> dict[str, Any]:
+        return about(self.message())
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its channel is gone, so that it can no longer be acknowledged."""
+        return self.source.ended.done()
+
+    @property
+    def can_expire(self) -> bool:
+        return self.envelope is not None and self.envelope.headers.expires is not None
+
+    @property
+    def batch_limit(self) -> int | None:
+        return None if self.envelope is None else self.envelope.headers.batch
+
+    def absorb(self, other: "Job") -> None:
+        """Fold a duplicate into this job's place in the queue. `other` is left as the loser."""
+        assert self.claim is not None
+        assert other.claim is not None
+        if self.claim.absorb(other.claim):
+            self.delivery, other.delivery = other.delivery, self.delivery
+            self.envelope, other.envelope = other.envelope, self.envelope
+            self.source, other.source = other.source, self.source
+            self.token, other.token = other.token, self.token
+        self.copies += other.copies
+        if other.arrived < self.arrived:
+            self.arrived = other.arrived
+        if self.envelope is not None and self.envelope.headers.attempts:
+            fewest = min(self.envelope.headers.attempts, other.headers.attempts or 0)
+            self.envelope.headers = self.envelope.headers._replace(attempts=fewest)
+
+
+class Lease:
+    """The store's leave for a run: a ticket for each of its jobs that has a key."""
+
+    __slots__ = ("lapses", "tickets")
+
+    def __init__(self, tickets: list[tuple[Job, Claim, Ticket]], lapses: int) -> None:
+        self.tickets = tickets
+        self.lapses = lapses
+
+
+class Run:
+    """One call of the handler. Each stage fills in its part."""
+
+    is_isolated = False  # it may end its process, and so gets one to itself
+    lease: Lease | None = None
+
+    sent = began = ended = 0.0
+    was_cut = False  # it had begun when it was returned
+    must_split = False  # one of its jobs ended its process
+    report: Any = None
+    failures: dict[Job, Failure] | None = None
+    is_forgiven = False  # a breaker blames the downstream for its failures
+
+    # For each job with a key: the stamp for its retry, and whether it must run again.
+    endings: dict[Job, tuple[Stamp, bool]] | None = None
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+
+    def again(self, jobs: list[Job] | None = None) -> "Run":
+        """A new run, of all these jobs or of some."""
+        run = Run(self.jobs if jobs is None else jobs)
+        run.is_isolated = self.is_isolated
+        return run

@@ -1,0 +1,80 @@
+"""The start of stage 5: which outcome each job of a run has."""
+
+import random
+
+from twopool.clock import Clock
+from twopool.headers import Reason
+from twopool.observe.meter import Meter
+from twopool.pipeline.job import Job, Run
+from twopool.pipeline.settle import Settler
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy import moves, retry
+from twopool.policy.retry import Failure
+from twopool.policy.throttle import Breaker
+
+_NO_ENDING = (None, False)
+
+
+class Outcomes:
+    """It asks `policy` what follows, and has the settler carry that out."""
+
+    def __init__(
+        self, spec: PoolSpec, settler: Settler, meter: Meter, breaker: Breaker | None, clock: Clock
+    ) -> None:
+        self.folded = settler.folded
+        self._role = spec.role
+        self._schedule = spec.route.retry
+        self._settler = settler
+        self._meter = meter
+        self._breaker = breaker
+        self._clock = clock
+
+    def settle_unwanted(self, runs: list[Run]) -> list[Job]:
+        """Take out the jobs that have expired while they waited."""
+        now = self._clock.unix_ms()
+        opened = [job for run in runs for job in run.jobs if job.envelope is not None]
+        unwanted = [job for job in opened if moves.has_expired(job.open().headers, now)]
+        for job in unwanted:
+            self._settler.move(job, moves.park(job.headers, Reason.EXPIRED, now))
+        if gone := set(unwanted):
+            for run in runs:
+                run.jobs = [job for job in run.jobs if job not in gone]
+        return unwanted
+
+    def measure(self, runs: list[Run]) -> None:
+        self._meter.ran(runs)
+        if self._breaker is not None and (is_open := self._breaker.take_change()) is not None:
+            self._meter.breaker_changed(is_open)
+
+    def conclude(self, runs: list[Run]) -> None:
+        succeeded = []
+        for run in runs:
+            if run.failures is None and run.endings is None:
+                succeeded += run.jobs
+                continue
+            failures, endings = run.failures or {}, run.endings or {}
+            for job in run.jobs:
+                stamp, again = endings.get(job, _NO_ENDING)
+                # A retry repairs an overtaken run too, but only a live delivery can be retried.
+                if again and (job not in failures or job.is_lost):
+                    self._settler.move(job, moves.rerun(job.headers, self._role))
+                elif job in failures:
+                    text = None if stamp is None else str(stamp)
+                    self._fail(job, failures[job]._replace(forgiven=run.is_forgiven, stamp=text))
+                else:
+                    succeeded.append(job)
+        self._settler.succeeded(succeeded)
+
+    def outlived_their_timeout(self, runs: list[Run]) -> None:
+        """Each was retried when it timed out, and may since have overwritten that retry's work."""
+        last = self._schedule.attempts - 1  # one more run, or such runs would multiply
+        for run in runs:
+            for job, (_, again) in (run.endings or {}).items():
+                if again and (job.headers.attempts or 0) < last:
+                    headers = job.headers._replace(attempts=last)
+                    self._settler.move(job, moves.rerun(headers, self._role))
+
+    def _fail(self, job: Job, failure: Failure) -> None:
+        now, chance = self._clock.unix_ms(), random.random()
+        move = retry.after_failure(job.headers, failure, self._schedule, now, chance)
+        self._settler.move(job, move)

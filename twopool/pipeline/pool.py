@@ -1,0 +1,221 @@
+"""One pool of one route: its stages, joined. A route's two pools share nothing that can fill up."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from twopool.broker.port import Sender, Session
+from twopool.clock import Clock
+from twopool.executors.base import Executors, RunnerId
+from twopool.fleet.store import Store
+from twopool.headers import QueueRole
+from twopool.loop_budget import LoopBudget
+from twopool.observe.meter import Meter
+from twopool.pipeline.admit import Admission
+from twopool.pipeline.claims import Claims
+from twopool.pipeline.consume import Consumer, Pause, Pauses, Repair
+from twopool.pipeline.demand import DemandMeter, prefetch_for
+from twopool.pipeline.dispatch import Dispatcher
+from twopool.pipeline.execute import Execution
+from twopool.pipeline.holding import Holder, Holding
+from twopool.pipeline.job import Job
+from twopool.pipeline.leases import Leases
+from twopool.pipeline.outcomes import Outcomes
+from twopool.pipeline.quarantine import Quarantine
+from twopool.pipeline.schedule import Scheduler, fold
+from twopool.pipeline.settle import Settler
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy import dedup
+from twopool.policy.buffer import Trigger
+from twopool.policy.moves import Move
+from twopool.policy.prefetch import Prefetch
+from twopool.policy.throttle import Throttle
+
+log = logging.getLogger("twopool.worker")
+
+TICK = 0.05
+QUICK_RUNS = 0.25  # seconds; their acks would be lost behind a flood of releases
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all of a worker's pools use."""
+
+    executors: Executors
+    sender: Sender
+    repair: Repair
+    clock: Clock
+    on_fault: Callable[[BaseException], None]  # the worker cannot go on
+    quarantine: Quarantine = field(default_factory=Quarantine)
+    secondary_budget: LoopBudget = field(default_factory=LoopBudget)
+
+
+class Pool:
+    """It has the one timer for all that depends on time, which runs only while it holds a job."""
+
+    def __init__(
+        self, spec: PoolSpec, services: Services, session: Session, store: Store, throttle: Throttle
+    ) -> None:
+        self.spec = spec
+        self.throttle = throttle
+        self.pauses = Pauses()
+        self.meter = Meter(spec.name, spec.role, spec.handler.batch, services.clock)
+        self._services = services
+        self._loop = asyncio.get_running_loop()
+        self._ticker: asyncio.Handle | None = None
+        self._paused_at = math.inf
+        self._demand = DemandMeter(spec.role, self.meter.outcomes, services.clock.monotonic())
+        self._build_stages(store)
+        self.consumers = [self._consumer(session, spec.role, prefetch_for(spec))]
+        if spec.is_secondary:
+            self._add_suspects(self._consumer(session, QueueRole.SUSPECT, Prefetch.fixed(1)))
+        self.pauses.listeners.append(self._pauses_changed)
+
+    def _build_stages(self, store: Store) -> None:
+        """From the last to the first, since each is given the next."""
+        spec, services, clock = self.spec, self._services, self._services.clock
+        repair = partial(services.repair.request, spec.name)
+        self._settler = settler = Settler(
+            spec, services.sender, self.meter, repair, self._tell_hooks, services.on_fault
+        )
+        outcomes = Outcomes(spec, settler, self.meter, self.throttle.breaker, clock)
+
+        runner = RunnerId(spec.name, spec.role)
+        self.execution = Execution(
+            services.executors, runner, spec.slots, spec.route.timeout, clock
+        )
+        self.execution.on_change = self._executor_changed
+
+        self.scheduler = Scheduler(spec.role, spec.buffer, spec.handler.batch, self.throttle)
+        rules = dedup.Rules.of(spec.route, secondary=spec.is_secondary)
+        leases = Leases(store, rules) if dedup.folds(spec.route) else None
+        self._dispatcher = Dispatcher(
+            self.scheduler, leases, self.execution, outcomes, self.pauses, clock, services.on_fault
+        )
+
+        admitted, self._claims = self._dispatcher.add, None
+        if dedup.folds(spec.route):
+            self._claims = Claims(
+                spec, services.executors, store, clock, admitted, outcomes.conclude
+            )
+            admitted = self._claims.add
+        budget = services.secondary_budget if spec.is_secondary else LoopBudget()
+        self._admission = Admission(
+            spec, settler, services.repair, services.quarantine, budget, clock, admitted
+        )
+
+        stages: list[Holder] = [self.scheduler, *filter(None, [self._claims]), self._admission]
+        self._holding = Holding(spec, stages, self.scheduler, settler, self.throttle)
+        free_slots = partial(self.execution.room, ahead=False)
+        self._dispatcher.after_dispatch = partial(self._holding.shed, free_slots)
+
+    def _consumer(self, session: Session, role: QueueRole, sizing: Prefetch) -> Consumer:
+        repair, now = self._services.repair, self._services.clock.monotonic
+        consumer = Consumer(self.spec, role, session, repair, self.pauses, sizing, now)
+        consumer.on_jobs, consumer.on_loss = self._receive, self._holding.forget_lost
+        return consumer
+
+    def _add_suspects(self, consumer: Consumer) -> None:
+        quarantine = self._services.quarantine
+        quarantine.listeners.append(lambda: consumer.want(quarantine.is_calm))
+        consumer.want(quarantine.is_calm)
+        self.consumers.append(consumer)
+
+    @property
+    def is_attached(self) -> bool:
+        is_able = not self.pauses.reasons & {Pause.STOPPING, Pause.NO_EXECUTOR}
+        return is_able and all(consumer.is_attached for consumer in self.consumers)
+
+    @property
+    def is_consuming(self) -> bool:
+        return any(consumer.prefetch for consumer in self.consumers)
+
+    @property
+    def is_running(self) -> bool:
+        reads_keys = self._claims and self._claims.execution.runs
+        return bool(self.execution.runs or self._dispatcher.trips or reads_keys)
+
+    @property
+    def is_empty(self) -> bool:
+        held = any(consumer.held for consumer in self.consumers)
+        return not (held or self.is_running or self._settler.moving)
+
+    def flush(self) -> None:
+        self.scheduler.flush(Trigger.STOP)
+        self._dispatcher.dispatch()
+
+    def cut_short(self) -> None:
+        """Cancel the runs. Their jobs spend no attempt."""
+        executions = [self.execution, *([self._claims.execution] if self._claims else [])]
+        for run in (run for execution in executions for run in execution.cut_short()):
+            self.meter.cut_short(run.jobs[0].about(), len(run.jobs))
+
+    def close(self) -> None:
+        self.pauses.set(Pause.STOPPING, True)
+        self.execution.close()
+        if self._claims is not None:
+            self._claims.execution.close()
+        self._dispatcher.close()
+        self._holding.remove()
+        self._settler.abandon(everything=True)
+        self.meter.close()
+        if self._ticker is not None:
+            self._ticker.cancel()
+
+    def _receive(self, jobs: list[Job]) -> None:
+        try:
+            self._admission.add(jobs)
+        except Exception as fault:
+            self._services.on_fault(fault)
+        self._ticker = self._ticker or self._loop.call_soon(self._tick)
+
+    def _tell_hooks(self, job: Job, move: Move) -> None:
+        facts = (str(move.headers.reason), move.headers.error, move.headers.attempts or 0)
+        self._services.executors.parked(self.spec.name, self.spec.role, job.pack(), facts)
+
+    def _executor_changed(self) -> None:
+        trouble = self.execution.executor.trouble
+        if trouble and Pause.NO_EXECUTOR not in self.pauses.reasons:
+            log.error("%s %s. It leaves its messages to other workers.", self.spec, trouble)
+        self.pauses.set(Pause.NO_EXECUTOR, trouble is not None)
+        self._dispatcher.dispatch_soon()
+
+    def _pauses_changed(self) -> None:
+        if self.pauses.reasons:
+            self._paused_at = min(self._paused_at, self._services.clock.monotonic())
+            self._loop.call_soon(self.execution.recall)
+        else:
+            self._paused_at = math.inf
+            self._dispatcher.dispatch_soon()
+
+    def _tick(self) -> None:
+        try:
+            self._pass_time(self._services.clock.monotonic())
+        except Exception as fault:
+            self._services.on_fault(fault)
+        self._ticker = None if self.is_empty else self._loop.call_later(TICK, self._tick)
+
+    def _pass_time(self, now: float) -> None:
+        self.execution.tick(now)
+        if self._claims is not None:
+            self._claims.tick(now)
+        self._executor_changed()
+        if not self.pauses.reasons:
+            self._follow_demand(now)
+            self._holding.tick(now, self.consumers[0])
+        # Released while it is still consuming, a delivery would come straight back.
+        elif not self.is_consuming and (not self.is_running or now - self._paused_at > QUICK_RUNS):
+            self._holding.release()
+
+    def _follow_demand(self, now: float) -> None:
+        scheduler, consumer = self.scheduler, self.consumers[0]
+        busy: float | None = self.execution.take_busy_time()
+        if scheduler.ready and self.throttle.limits(self.spec.role):
+            busy = None
+        aside = min(scheduler.aside + len(self._admission.early), fold.MOST_ASIDE)
+        consumer.adjust(self._demand.read(now, busy, aside, len(self._settler.moving)))
+        if consumer.aim <= self.spec.slots + scheduler.aside:
+            scheduler.hurry(now)

@@ -1,0 +1,127 @@
+"""Duplicates within one pool. Until a job's run starts, later ones with its key fold into it."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+from twopool.headers import QueueRole
+from twopool.pipeline.job import Job, Lease, Run
+from twopool.policy.dedup import Claim, Covered, Ticket, Verdict
+
+MOST_ASIDE = 10_000  # past this many waiting keys, duplicates run early
+MOST_ASIDE_BYTES = 16 << 20
+_TIMER_SLACK = 0.001
+
+
+class Deduplicator:
+    """A key has one run at a time. A job that must wait, for that or a window, is set aside."""
+
+    def __init__(self) -> None:
+        self.folded: list[Job] = []  # they need no run; the caller empties this
+        self.aside: dict[Job, float] = {}  # and until when; for ever behind a run of its key
+        self._survivors: dict[bytes, Job] = {}
+        self._running: dict[bytes, list[Job]] = {}  # each key, and the jobs that wait behind it
+        self._timers: list[tuple[float, int, Job]] = []
+        self._order = itertools.count()
+
+    @property
+    def wake_at(self) -> float:
+        return self._timers[0][0] if self._timers else math.inf
+
+    def fold(self, job: Job) -> Job | None:
+        """The job that this one has folded into, if any."""
+        # Losers are acknowledged at once, so a survivor must be certain to run.
+        if job.claim is None or job.can_expire or job.is_lost:
+            return None
+        survivor = self._survivors.setdefault(job.claim.key, job)
+        if survivor is job:
+            return None
+        if survivor.is_lost:
+            self._survivors[job.claim.key] = job
+            return None
+        survivor.absorb(job)
+        self.folded.append(job)
+        return survivor
+
+    def close(self, job: Job) -> None:
+        """Nothing more folds into it: a later duplicate may be newer than what its run reads."""
+        if job.claim is not None and self._survivors.get(job.claim.key) is job:
+            del self._survivors[job.claim.key]
+
+    def claim(self, runs: list[Run]) -> list[Claim]:
+        """What to ask the store before these runs."""
+        claims = []
+        for run in runs:
+            for job in run.jobs:
+                if (claim := job.claim) is not None:
+                    self.close(job)
+                    claim.behind = claim.key in self._running
+                    if not claim.behind:
+                        self._running[claim.key] = []
+                    if waiting := len(self.aside):
+                        size = len(job.delivery.body) + len(job.delivery.properties)
+                        claim.hurried |= waiting >= MOST_ASIDE or waiting * size >= MOST_ASIDE_BYTES
+                    claims.append(claim)
+        return claims
+
+    def decide(self, run: Run, verdicts: Iterator[Verdict], lapses: int, now: float) -> list[Job]:
+        """Leave in the run the jobs that may start. Returns others that no longer wait."""
+        jobs, tickets, freed = [], [], []
+        for job in run.jobs:
+            if (claim := job.claim) is None:
+                jobs.append(job)
+            elif isinstance(verdict := next(verdicts), Ticket):
+                jobs.append(job)
+                tickets.append((job, claim, verdict))
+            else:
+                freed += [] if claim.behind else self._free(claim.key)
+                if isinstance(verdict, Covered):
+                    self.folded.append(job)
+                else:
+                    self._set_aside(job, claim, now + verdict.span / 1e6 + _TIMER_SLACK)
+        run.jobs, run.lease = jobs, Lease(tickets, lapses)
+        return freed
+
+    def release(self, run: Run) -> list[Job]:
+        """The store knows that this run is over. Returns the jobs that waited behind it."""
+        tickets = run.lease.tickets if run.lease else ()
+        return [job for _, claim, _ in tickets for job in self._free(claim.key)]
+
+    def due(self, now: float) -> list[Job]:
+        jobs = []
+        while self._timers and self._timers[0][0] <= now:
+            until, _, job = heapq.heappop(self._timers)
+            if self.aside.get(job) == until:
+                del self.aside[job]
+                jobs.append(job)
+        return jobs
+
+    def hurry(self) -> list[Job]:
+        """End every wait for a window."""
+        jobs = self.due(math.inf)
+        for job in jobs:
+            assert job.claim is not None
+            job.claim.hurried = True
+        return jobs
+
+    def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
+        if removed := list(filter(unwanted, self.aside)):
+            for job in removed:
+                del self.aside[job]
+            self._timers = sorted(timer for timer in self._timers if timer[2] in self.aside)
+        return removed
+
+    def _set_aside(self, job: Job, claim: Claim, until: float) -> None:
+        if job.role is not QueueRole.SUSPECT and self.fold(job):
+            return
+        if claim.key in self._running:
+            self.aside[job] = math.inf
+            self._running[claim.key].append(job)
+        else:
+            self.aside[job] = until
+            heapq.heappush(self._timers, (until, next(self._order), job))
+
+    def _free(self, key: bytes) -> list[Job]:
+        behind = self._running.pop(key)
+        return behind and [job for job in behind if self.aside.pop(job, None) is not None]

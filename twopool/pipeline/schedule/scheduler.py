@@ -1,0 +1,207 @@
+"""One pool's waiting jobs, and which of them start next."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from twopool.config import BufferSettings
+from twopool.headers import QueueRole
+from twopool.pipeline.job import Job, Run
+from twopool.pipeline.schedule.fold import Deduplicator
+from twopool.pipeline.schedule.ready import ReadyQueue
+from twopool.policy.buffer import Buffer, Trigger, batches
+from twopool.policy.dedup import Claim, Verdict
+from twopool.policy.retry import downstream_works
+from twopool.policy.throttle import Throttle
+
+_TIMER_SLACK = 0.001
+
+
+class Scheduler:
+    """A job folds into a duplicate or waits: in the buffer, and then for a slot.
+
+    `take` gives runs out. On a route that folds they then pass `claim` and `decide`. Each run that
+    starts comes back through `ended` or `put_back`, and last through `released`.
+    """
+
+    def __init__(
+        self, role: QueueRole, buffer: BufferSettings | None, batch: bool, throttle: Throttle
+    ) -> None:
+        self.flushes: Counter[Trigger] = Counter()
+        self._role = role
+        self._batch = batch
+        self._throttle = throttle
+        self._is_throttled = throttle.limits(role)
+        self._throttled_until = math.inf
+        self._buffer = Buffer[Job](buffer) if buffer else None
+        self._buffered: set[Job] = set()  # those with a key
+        self._duplicates = Deduplicator()
+        self._ready = ReadyQueue()
+
+    @property
+    def ready(self) -> int:
+        """How many runs wait for a slot."""
+        return len(self._ready)
+
+    @property
+    def ready_since(self) -> float:
+        return self._ready.oldest
+
+    @property
+    def aside(self) -> int:
+        """How many jobs wait for something other than a slot or the buffer."""
+        return len(self._duplicates.aside)
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether a run may be given out a moment before it can start."""
+        return not self._is_throttled and not self._throttle.is_open
+
+    @property
+    def wake_at(self) -> float:
+        """When time alone may give `take` something new."""
+        flush_at = self._buffer.due()[0] if self._buffer and self._buffer.items else math.inf
+        return min(flush_at + _TIMER_SLACK, self._duplicates.wake_at, self._throttled_until)
+
+    def add(self, jobs: list[Job], now: float) -> None:
+        waiting = []
+        for job in jobs:
+            if job.role is QueueRole.SUSPECT:  # alone, and at once: any crash counts against it
+                self._ready.put_first([_isolated(job)])
+            elif self._buffer is not None:
+                self._add_to_buffer(self._buffer, job, now)
+            elif job.claim is None or not self._duplicates.fold(job):
+                waiting.append(Run([job]))
+        self._ready.add(waiting)
+
+    def take(self, count: int, now: float) -> list[Run]:
+        self.advance(now)
+        self._throttled_until = math.inf
+        if not self._is_throttled:
+            return self._ready.take(count, now)
+        runs: list[Run] = []
+        while len(runs) < count and self._ready:
+            if (wait := self._throttle.wait(self._role, now)) > 0:
+                self._throttled_until = now + max(wait, _TIMER_SLACK)
+                break
+            if not (taken := self._ready.take(1, now)):
+                break
+            self._throttle.spend(self._role, now)
+            runs += taken
+        return runs
+
+    def claim(self, runs: list[Run]) -> list[Claim]:
+        return self._duplicates.claim(runs)
+
+    def decide(
+        self, runs: list[Run], verdicts: Iterable[Verdict], lapses: int, now: float
+    ) -> list[Run]:
+        """The runs that may start, given the store's verdict on each claim."""
+        answers = iter(verdicts)
+        for run in runs:
+            if freed := self._duplicates.decide(run, answers, lapses, now):
+                self._resume(freed, now)
+        self.unused([run for run in runs if not run.jobs], now)
+        return [run for run in runs if run.jobs]
+
+    def unused(self, runs: list[Run], now: float) -> None:
+        """These were taken, and will not start."""
+        for _ in runs if self._is_throttled else ():
+            self._throttle.spend(self._role, now, -1)
+
+    def ended(self, runs: list[Run], now: float) -> None:
+        if (breaker := self._throttle.breaker) is not None:
+            for run in runs:
+                health = downstream_works(len(run.jobs), run.failures)
+                run.is_forgiven = breaker.ended(self._role, health, run.began, now)
+
+    def released(self, runs: list[Run], now: float) -> None:
+        """The store knows that they are over, so their keys can run again."""
+        for run in runs:
+            if freed := self._duplicates.release(run):
+                self._resume(freed, now)
+
+    def put_back(self, runs: list[Run], now: float) -> None:
+        """These were taken and must run again, before any other."""
+        self.unused(runs, now)
+        again = []
+        for run in runs:
+            half = len(run.jobs) // 2 if run.must_split else 0
+            again += [run.again(jobs) for jobs in (run.jobs[:half], run.jobs[half:]) if jobs]
+        self._ready.put_first(again)
+
+    def take_folded(self) -> list[Job]:
+        """Jobs that need no run, because another stands for them or has done their work."""
+        folded, self._duplicates.folded = self._duplicates.folded, []
+        return folded
+
+    def advance(self, now: float) -> None:
+        if self._duplicates.wake_at <= now:
+            self._resume(self._duplicates.due(now), now)
+        if self._buffer and self._buffer.items and (due := self._buffer.due())[0] <= now:
+            self.flush(due[1])
+
+    def flush(self, trigger: Trigger) -> None:
+        self._buffered.clear()
+        if self._buffer and (jobs := self._buffer.flush()):
+            self.flushes[trigger] += 1
+            if self._batch:
+                self._ready.add(list(map(Run, batches(jobs, attrgetter("batch_limit")))))
+            else:
+                self._ready.add([Run([job]) for job in jobs])
+
+    def hurry(self, now: float) -> None:
+        """End every wait for a window: the prefetch has no room left for such jobs."""
+        self._resume(self._duplicates.hurry(), now)
+
+    def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
+        removed = self._ready.remove(unwanted) + self._duplicates.remove(unwanted)
+        if self._buffer is not None:
+            removed += (buffered := list(filter(unwanted, self._buffer.items)))
+            gone = set(buffered)
+            self._buffer.items = [job for job in self._buffer.items if job not in gone]
+            self._buffered -= gone
+        return self.forget(removed)
+
+    def remove_ready(self, unwanted: Callable[[Job], bool]) -> list[Job]:
+        return self.forget(self._ready.remove(unwanted))
+
+    def remove_last(self, count: int) -> list[Job]:
+        return self.forget(self._ready.remove_last(count))
+
+    def forget(self, jobs: list[Job]) -> list[Job]:
+        """These have left, so nothing may fold into them."""
+        for job in jobs:
+            self._duplicates.close(job)
+        return jobs
+
+    def _add_to_buffer(self, buffer: Buffer[Job], job: Job, now: float) -> None:
+        size = len(job.delivery.body)
+        if job.claim is None or not (survivor := self._duplicates.fold(job)):
+            self._put_in_buffer(buffer, job, now)
+        elif survivor not in self._buffered:  # it must not keep the buffer from going idle
+            return
+        elif trigger := buffer.fold(size - len(job.delivery.body), now):  # `job` has the loser now
+            self.flush(trigger)
+
+    def _put_in_buffer(self, buffer: Buffer[Job], job: Job, now: float) -> None:
+        if job.claim is not None:
+            self._buffered.add(job)
+        if trigger := buffer.add(job, len(job.delivery.body), now):
+            self.flush(trigger)
+
+    def _resume(self, jobs: list[Job], now: float) -> None:
+        for job in jobs:
+            if job.role is QueueRole.SUSPECT:
+                self._ready.add([_isolated(job)])
+            elif self._batch and self._buffer is not None:
+                self._put_in_buffer(self._buffer, job, now)
+            else:
+                self._ready.add([Run([job])])
+
+
+def _isolated(job: Job) -> Run:
+    run = Run([job])
+    run.is_isolated = True
+    return run

@@ -1,0 +1,119 @@
+"""Stage 5: the only code that acknowledges, and it does so only with proof.
+
+The proof is a success, a duplicate that covers the delivery, or a copy that the broker confirmed.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from twopool.broker.port import Sender, Subscription
+from twopool.errors import AccessRefused, Rejected
+from twopool.observe.meter import Meter
+from twopool.pipeline.job import Job
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy import moves
+from twopool.policy.moves import Move, Outcome
+
+log = logging.getLogger("twopool.worker")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8
+
+
+def ack_if_confirmed(source: Subscription, tag: int, copy: asyncio.Future[None]) -> bool:
+    confirmed = not copy.cancelled() and copy.exception() is None
+    if confirmed:
+        source.ack(tag)
+    return confirmed
+
+
+class Settler:
+    """Acknowledges deliveries, and holds those whose copies are not confirmed yet."""
+
+    def __init__(
+        self,
+        spec: PoolSpec,
+        sender: Sender,
+        meter: Meter,
+        repair: Callable[[str], None],
+        on_parked: Callable[[Job, Move], None],
+        on_fault: Callable[[BaseException], None],
+    ) -> None:
+        self.moving: dict[Job, tuple[Move, asyncio.Future[None] | asyncio.TimerHandle]] = {}
+        self._names = spec.names
+        self._route = spec.name
+        self._sender = sender
+        self._meter = meter
+        self._outcomes = meter.outcomes
+        self._repair = repair
+        self._on_parked = on_parked
+        self._on_fault = on_fault
+
+    def succeeded(self, jobs: list[Job]) -> None:
+        self._ack(jobs, Outcome.SUCCEEDED)
+
+    def folded(self, jobs: list[Job]) -> None:
+        self._ack(jobs, Outcome.FOLDED)
+
+    def release(self, job: Job) -> None:
+        """Hand a delivery back, spending no attempt and raising no suspicion."""
+        move = moves.release(job.headers, job.role, job.open().returns)
+        if move is not None:
+            self.move(job, move)
+        else:
+            job.source.nack(job.delivery.tag, requeue=True)
+            self._outcomes[Outcome.RELEASED] += 1
+
+    def lost(self, job: Job) -> None:
+        """Its channel is gone. The broker delivers it again, or else a copy stands in."""
+        if job.source.has_stranded(job.delivery.tag):
+            self.move(job, moves.put_back(job.headers, job.role))
+
+    def move(self, job: Job, move: Move, pause: float = FIRST_PAUSE) -> None:
+        if _is_moot(job, move):
+            self.moving.pop(job, None)
+            return
+        exchange, key, levels = self._names.target(self._route, move.role, move.delay_ms)
+        copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels))
+        copy.add_done_callback(partial(self._copied, job, move, pause))
+        self.moving[job] = (move, copy)
+
+    def abandon(self, *, everything: bool = False) -> None:
+        """Stop copying deliveries that the broker has taken back."""
+        for job, (move, pending) in list(self.moving.items()):
+            if everything or _is_moot(job, move):
+                del self.moving[job]
+                pending.cancel()
+
+    def _ack(self, jobs: list[Job], outcome: Outcome) -> None:
+        if jobs:
+            self._outcomes[outcome] += len(jobs)
+            for job in jobs:
+                job.source.ack(job.delivery.tag)
+
+    def _copied(self, job: Job, move: Move, pause: float, copy: asyncio.Future[None]) -> None:
+        confirmed = ack_if_confirmed(job.source, job.delivery.tag, copy)
+        if self.moving.pop(job, None) is None or copy.cancelled():
+            return
+        fault = copy.exception()
+        if confirmed:
+            self._outcomes[move.outcome] += 1
+            if move.outcome is Outcome.PARKED:
+                self._meter.was_parked(job.about(), move)
+                self._on_parked(job, move)
+        elif isinstance(fault, AccessRefused):
+            self._on_fault(fault)
+        elif isinstance(fault, Rejected) and fault.code == 406:
+            log.error("the broker refuses a copy, and is left to move the original: %s", fault)
+            job.source.nack(job.delivery.tag, requeue=False)
+        else:
+            self._repair(str(fault))
+            again = partial(self.move, job, move, min(pause * 2, LONGEST_PAUSE))
+            self.moving[job] = (move, copy.get_loop().call_later(pause, again))
+
+
+def _is_moot(job: Job, move: Move) -> bool:
+    """The broker delivers it again anyway. But that run may be over, so a rerun is still due."""
+    comes_back = job.is_lost and not job.source.has_stranded(job.delivery.tag)
+    return comes_back and move.outcome is not Outcome.RERUN

@@ -1,1 +1,0 @@
-"""The worker: from a delivery to its acknowledgement."""

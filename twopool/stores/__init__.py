@@ -1,1 +1,0 @@
-"""Where dedup records are kept."""

@@ -1,0 +1,169 @@
+"""A worker: the pools of every route, their connections, and an orderly stop."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+
+from twopool.broker.port import Broker, Session
+from twopool.clock import Clock
+from twopool.config import Config, Settings, vhost
+from twopool.errors import TwopoolError
+from twopool.executors.base import Executors
+from twopool.fleet.failsafe import open_store
+from twopool.headers import QueueRole
+from twopool.pipeline.consume import Pause
+from twopool.pipeline.pool import Pool, Services
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy.throttle import Throttle
+from twopool.worker.repair import TopologyRepair
+
+log = logging.getLogger("twopool.worker")
+
+POOLS = (QueueRole.PRIMARY, QueueRole.SECONDARY)
+STEP = 1.0  # the most that a stop waits at each of its steps, once its grace is over
+SLOW_START = 30
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `twopool run`. Slots and rates are multiplied by `processes`."""
+
+    pools: tuple[QueueRole, ...] = POOLS
+    grace: float = 25
+    declare: bool = True
+    processes: int = 1
+
+
+class Worker:
+    """It reaches the outside only through the broker, the clock and the executors it is given."""
+
+    def __init__(
+        self,
+        config: Config,
+        settings: Settings,
+        broker: Broker,
+        clock: Clock,
+        executors: Executors,
+        options: Options,
+    ) -> None:
+        self.executors = executors
+        self.pools: list[Pool] = []
+        self.sessions: dict[QueueRole, Session] = {
+            pool: broker.session(pool, patient=True) for pool in options.pools
+        }
+        store_url = settings.dedup_url.get_secret_value() if settings.dedup_url else None
+        self.store = open_store(store_url, clock)
+        self._config = config
+        self._vhost = vhost(settings.urls[0])
+        self._broker = broker
+        self._clock = clock
+        self._options = options
+        admin = self.sessions[options.pools[-1]]
+        self._repair = TopologyRepair(admin, config, declare=options.declare)
+        loop = asyncio.get_running_loop()
+        self.started: asyncio.Future[None] = loop.create_future()  # all that can consume does
+        self._fault: asyncio.Future[None] = loop.create_future()
+
+    def unready(self) -> list[str]:
+        """Why it is not ready. Empty when every consumer is attached."""
+        detached = [f"{pool.spec} is not consuming" for pool in self.pools if not pool.is_attached]
+        return [*self._repair.unready.values(), *detached] if self.pools else ["starting"]
+
+    async def run(self) -> None:
+        """Until it is cancelled. It then stops in order, or at once if cancelled again."""
+        # A stop is no error to the lifespan, which may have no `finally` around its `yield`.
+        async with self.executors:
+            with suppress(asyncio.CancelledError):
+                await self._work()
+        raise asyncio.CancelledError
+
+    async def _work(self) -> None:
+        sender = self._broker.sender("publishing")
+        tasks: list[asyncio.Task[None]] = []
+        async with AsyncExitStack() as stack:
+            closers = [self.store.close, sender.close]
+            closers += [session.close for session in self.sessions.values()]
+            stack.push_async_callback(lambda: asyncio.gather(*(close() for close in closers)))
+            for session in self.sessions.values():
+                await session.connect()
+            await self.store.connect()
+            await self._repair.start()
+
+            self._build_pools(
+                Services(self.executors, sender, self._repair, self._clock, self._fail)
+            )
+            stack.push_async_callback(self._close, tasks)
+            consuming = [consumer.run() for pool in self.pools for consumer in pool.consumers]
+            for work in (self._repair.run(), self._announce(), *consuming):
+                tasks.append(asyncio.create_task(work))
+                tasks[-1].add_done_callback(self._check)
+            stack.push_async_callback(self._stop)
+            await self._fault
+
+    def _build_pools(self, services: Services) -> None:
+        services.quarantine.stir()
+        processes = self._options.processes
+        for name, route in self._config.routes.items():
+            throttle, handler = Throttle(route, processes), self.executors.handlers[name]
+            for role, session in self.sessions.items():
+                spec = PoolSpec(self._config, name, role, handler, self._vhost, processes)
+                self.pools.append(Pool(spec, services, session, self.store, throttle))
+
+    async def _announce(self) -> None:
+        def is_attached() -> bool:
+            return all(pool.is_attached for pool in self.pools)
+
+        await _until(is_attached, SLOW_START)  # a route that is being migrated must wait
+        self.started.set_result(None)
+        await _until(is_attached, math.inf)
+        slots = [f"{p.spec.name} {p.spec.role} x{p.spec.slots}" for p in self.pools]
+        log.info("ready: %s", ", ".join(slots))
+
+    async def _stop(self) -> None:
+        """Flush, pause, which hands back what waits, let runs finish, and cut the rest short."""
+        pools, loop = self.pools, asyncio.get_running_loop()
+        deadline = loop.time() + self._options.grace
+        log.info("stopping: running handlers have %g s to finish", self._options.grace)
+        self.executors.begin_stop()
+        for pool in pools:
+            pool.flush()
+        await asyncio.sleep(0.01)  # for free slots to take what was flushed
+        for pool in pools:
+            pool.pauses.set(Pause.STOPPING, True)
+        await _until(lambda: not any(pool.is_running for pool in pools), STEP / 4)
+        await _until(lambda: not any(pool.is_running for pool in pools), deadline - loop.time())
+        for pool in pools:
+            pool.cut_short()
+        left = max(deadline - loop.time(), 0) + 1.5 * STEP
+        await _until(lambda: all(pool.is_empty for pool in pools), left)
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self.executors.finish_hooks()
+
+    async def _close(self, tasks: list[asyncio.Task[None]]) -> None:
+        for pool in self.pools:
+            pool.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=STEP)
+
+    def _check(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (fault := task.exception()):
+            self._fail(fault)
+
+    def _fail(self, fault: BaseException) -> None:
+        """A worker that went on without one of its parts would be quietly deaf."""
+        if not self._fault.done():
+            if not isinstance(fault, TwopoolError):
+                log.critical("the worker is stopping after a fault of its own: %r", fault)
+            self._fault.set_exception(fault)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while not condition() and loop.time() < deadline:
+        await asyncio.sleep(0.02)
