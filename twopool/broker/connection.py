@@ -61,11 +61,12 @@ class Connection:
         self.takes_consumer_timeout = self.version >= (4, 3)
         self.round_trip = math.inf  # seconds, the least that opening a channel took
         self.frame_max = client.connection_tune.frame_max or 2**31
+        self.channel_max = client.connection_tune.channel_max or 2047
         self._client = client
         self._spare: list[AbstractChannel] = []
         transport.longest_gap = 1.5 * (client.connection_tune.heartbeat or math.inf)
         # aiormq would reuse a closed channel's number at once, maybe before the broker frees it.
-        self._numbers = itertools.cycle(range(1, (client.connection_tune.channel_max or 2047) + 1))
+        self._numbers = itertools.cycle(range(1, self.channel_max + 1))
         client.closing.add_done_callback(lambda _: transport.abort("the broker went silent"))
 
     @classmethod
