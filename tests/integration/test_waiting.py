@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -250,6 +251,21 @@ def test_a_look_that_fails_still_puts_everything_back_in_order(wait, url, monkey
     with pytest.raises(ZeroDivisionError):
         ask("list")
     assert in_order(url) == list(range(500))
+
+
+def test_a_look_counts_what_a_late_reader_held_for_a_moment(wait, url, client, monkeypatch):
+    wait(range(100))
+    add, late = Tally.add, []
+
+    def add_with_company(*arguments):
+        if not late:
+            late.append(Client(url))
+            late[0].call(Basic.Get(queue=LEVEL))
+            threading.Timer(0.5, late[0].close).start()
+        add(*arguments)
+
+    monkeypatch.setattr(Tally, "add", add_with_company)
+    assert ask("list")["total"] == 100
 
 
 def test_operators_look_at_once(wait, url, cli):

@@ -4,7 +4,7 @@ import asyncio
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -79,6 +79,12 @@ class Held:
         async with self._connection.requests():
             await self._channels[-1].amqp.basic_cancel(self._consumer)
         self._pages.append(_Page(self.taken, self._channels[-1]))
+
+    @property
+    def consumers(self) -> int:
+        """As the broker counts them: a cancelled one stays until all of its page is settled."""
+        ends = [1, *(page.last + 1 for page in self._pages)]
+        return sum(self._settled.find(0, *span) > 0 for span in pairwise(ends))
 
     def check(self) -> None:
         if self.lost is not None:

@@ -6,26 +6,22 @@ import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import NamedTuple
 
-from twopool.broker.held import Held
-from twopool.broker.inbox import Inbox
 from twopool.broker.port import Sender
 from twopool.broker.session import RabbitSession
-from twopool.errors import BrokerError, Unavailable
+from twopool.errors import BrokerError
 from twopool.operate.reading.expiries import Expiries
 from twopool.operate.reading.give_back import give_back
-from twopool.operate.reading.turns import POLL, settled_count, wait_for_turn
+from twopool.operate.reading.pages import Pages
+from twopool.operate.reading.turns import settled_count, wait_for_turn
 from twopool.wire.frames import Delivery
 
 FIRST_PAGE, LARGEST_PAGE = 16, 4000
 LARGEST_PAGE_BYTES = 16 << 20  # judged by the last page; the inbox is what holds to a limit
-BATCH = 1000
 SMALL_BYTES = 4 << 20
 MOST_ROUNDS = 20
-SILENCE = 30  # seconds without a delivery, while the broker says that it has some
-SETTLING = 10
+SETTLING = 10  # seconds in which the broker must get on with the last acks and returns
 
 _HAS_PRIORITY = 0x08  # in the first byte of the properties
 
@@ -40,11 +36,13 @@ class Copy(NamedTuple):
 
 
 class Scan:
-    """It consumes, because `basic.get` would go through aio-pika's decoder.
+    """Visits a queue's messages in batches. The visitor may `move` or `delete` any of them.
 
     A queue with a TTL needs `expiries`. It is always taken whole, since a part that went back
     alone would land behind what an earlier reader returned.
     """
+
+    _pages: Pages
 
     def __init__(
         self,
@@ -56,7 +54,7 @@ class Scan:
     ) -> None:
         self.found = 0  # how many were ready when its turn came
         self.removed = 0
-        self.missed = 0  # how many of those left the queue some other way
+        self.missed = 0  # how many that it found left the queue some other way
         self._left = 0  # how many it handed back
         self._last_returned = 0
         self._session = session
@@ -95,7 +93,7 @@ class Scan:
         return 1, self._expiries.at(self._last_returned) / 1000 - time.time() - 1
 
     def delete(self, tags: list[int]) -> None:
-        self._held.ack(tags)
+        self._pages.held.ack(tags)
         self.removed += len(tags)
 
     async def move(self, copies: dict[int, Copy]) -> None:
@@ -123,94 +121,52 @@ class Scan:
 
     async def _try(self, visit: Visit) -> bool:
         """False if another reader turns out to have begun at the same moment."""
-        self._unread: deque[Delivery] = deque()
-        self._inbox = Inbox(self._unread.extend)
-        self._connection = await self._session.connection()
-        self._held = held = Held(self._connection, self._queue, self._inbox.add)
-        self._visited = 0
+        self._pages = pages = Pages(self._session, await self._session.connection(), self._queue)
         try:
-            size = min(self.found, FIRST_PAGE)
-            await held.open_page(size)
-            is_full = await self._finish_page(size)
-            if (await self._session.count(self._queue))[1] > bool(held.taken):
-                await give_back(self._session, self._queue, held, None)
+            await pages.ask_for(min(self.found, FIRST_PAGE))
+            await pages.receive()
+            if await pages.has_company():
+                await give_back(self._session, self._queue, pages.held, None)
                 return False
-            await self._visit_up_to(held.taken, visit)
-            await self._read(visit, is_full)
+            await self._visit_up_to(pages.held.taken, visit)
+            await self._read_on(visit)
             await self._confirm(len(self._copies))
             await self._release()
         finally:
-            self._inbox.close()
-            await held.close()
+            await pages.close()
         await settled_count(self._session, self._queue)
         if self._fault is not None:
             raise self._fault
         return True
 
-    async def _read(self, visit: Visit, is_full: bool) -> None:
+    async def _read_on(self, visit: Visit) -> None:
         """A queue that delivers by priority lets newcomers overtake, so one count is not enough."""
-        held, goal = self._held, self.found
-        for round_number in range(MOST_ROUNDS):
-            while held.taken < goal and self._goes_on() and (is_full or round_number):
-                size, taken = min(self._size, goal - held.taken), held.taken
-                await held.open_page(size)
-                await self._visit_up_to(taken, visit)  # while the broker reads the next page
-                if not (is_full := await self._finish_page(taken + size)):
-                    break
-            await self._visit_up_to(held.taken, visit)
-            if not self._goes_on() or (round_number and is_full and not self._has_priorities):
-                return
-            if not (ready := await self._rest()):
+        held = self._pages.held
+        await self._read_up_to(self.found, visit)
+        for _ in range(MOST_ROUNDS):
+            if not self._goes_on() or not (ready := await self._pages.rest()):
                 break
-            goal = held.taken + ready
-        if self._expiries is None:
+            if await self._read_up_to(held.taken + ready, visit) and not self._has_priorities:
+                break
+        if self._expiries is None and not self._is_stopped:
             self.missed = max(self.found - held.taken, 0)
+
+    async def _read_up_to(self, goal: int, visit: Visit) -> bool:
+        """False if the queue ran out first."""
+        pages, is_full = self._pages, True
+        while is_full and (taken := pages.held.taken) < goal and self._goes_on():
+            await pages.ask_for(min(self._size, goal - taken))
+            await self._visit_up_to(taken, visit)  # while the broker reads the next page
+            is_full = await pages.receive()
+        await self._visit_up_to(pages.held.taken, visit)
+        return is_full
 
     def _goes_on(self) -> bool:
         return not self._is_stopped or self._expiries is not None
 
-    async def _rest(self) -> int:
-        """A reader that began a moment later is about to hand back its first page."""
-        is_short = self._held.taken < self.found and self._expiries is None
-        deadline = time.monotonic() + is_short
-        while not (ready := (await self._session.count(self._queue))[0]):
-            if time.monotonic() >= deadline:
-                break
-            await asyncio.sleep(POLL)
-        return ready
-
-    async def _finish_page(self, goal: int) -> bool:
-        """False if the queue ran out first."""
-        held, transport = self._held, self._connection.transport
-        heard_at = time.monotonic()
-        while held.taken < goal:
-            held.stirred.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(held.stirred.wait(), 2 * POLL)
-            held.check()
-            if held.stirred.is_set() or time.monotonic() - transport.heard_at < POLL:
-                heard_at = time.monotonic()
-            elif not (await self._session.count(self._queue))[0]:
-                break
-            elif time.monotonic() - heard_at > SILENCE:
-                raise Unavailable(f"queue {self._queue} has messages, but does not deliver them")
-        began = time.monotonic()
-        await held.close_page()
-        if held.taken < goal:
-            # The broker returns what was on its way to a cancelled consumer. The next count must
-            # show it, and a return takes about as long as the cancel did.
-            await asyncio.sleep(POLL + 2 * (time.monotonic() - began))
-        return held.taken >= goal
-
     async def _visit_up_to(self, last: int, visit: Visit) -> None:
-        unread, largest = self._unread, 0
-        while self._visited < last:
-            await asyncio.sleep(0)  # the socket is read, and the inbox passes on what it kept back
-            if self._inbox.fault is not None:
-                raise Unavailable(f"cannot read queue {self._queue}: {self._inbox.fault}")
-            batch = [unread.popleft() for _ in range(min(len(unread), last - self._visited, BATCH))]
-            if not batch:
-                continue
+        largest = 0
+        while batch := await self._pages.next_batch(last):
             if self._expiries is not None:
                 self._expiries.add(batch)
             largest = max(largest, *[len(each.body) + len(each.properties) for each in batch])
@@ -220,8 +176,6 @@ class Scan:
                     await visit(batch)
                 except Exception as fault:  # the queue must still be put in order
                     self._fail(fault)
-            self._inbox.forget(range(self._visited + 1, self._visited + len(batch) + 1))
-            self._visited += len(batch)
         if largest:
             # A reader that is killed with a whole TTL queue in hand leaves it in order.
             is_hurried = self._expiries is not None and not self.removed
@@ -232,7 +186,7 @@ class Scan:
         """Closing the channel is quickest. But it drops the acks that are not yet on disk, and
         RabbitMQ 4 counts it as a failed delivery, which follows a message to its next queue.
         """
-        held = self._held
+        held = self._pages.held
         held.check()
         self._left = held.taken - held.acked
         if held.acked or self._expiries is not None:
