@@ -195,8 +195,8 @@ def test_large_messages_after_tiny_ones_are_held_within_the_byte_limit(
     park([b"x" * 100_000] * 40)
     batches, chosen = [], Parked._scan
 
-    def watched(self, queue):
-        scanning, read = chosen(self, queue)
+    def watched(*arguments):
+        scanning, read = chosen(*arguments)
         return (
             scanning,
             lambda batch: batches.append(sum(len(d.body) for d in batch)) or read(batch),

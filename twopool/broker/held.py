@@ -16,9 +16,8 @@ from twopool.errors import Unavailable
 from twopool.wire import frames
 from twopool.wire.frames import Closed, Delivery, Signal
 
-# For each ack, a channel searches all that it holds. So one that holds much takes no more pages.
+# For each ack, a channel searches all that it holds. So one that had this many takes no more.
 CROWDED = 4000
-MOST_CHANNELS = 100
 # RabbitMQ 3 keeps the order of at most this many messages that one request returns.
 ORDERLY = 32
 
@@ -50,7 +49,9 @@ class Held:
     Each page has a consumer of its own, so that holding earlier pages does not stall it.
     """
 
-    def __init__(self, connection: Connection, queue: str, receiver: Receiver) -> None:
+    def __init__(
+        self, connection: Connection, queue: str, receiver: Receiver, may_ack: bool
+    ) -> None:
         self.taken = 0
         self.acked = 0
         self.lost: str | None = None
@@ -58,6 +59,7 @@ class Held:
         self._connection = connection
         self._queue = queue
         self._receiver = receiver
+        self._may_ack = may_ack
         self._settled = bytearray(1)  # by tag
         self._channels: list[_Channel] = []
         self._pages: list[_Page] = []
@@ -151,11 +153,8 @@ class Held:
         return f"twopool-page-{len(self._pages):07}"
 
     def _is_crowded(self) -> bool:
-        if not self.acked or len(self._channels) >= MOST_CHANNELS:
-            return False
-        channel = self._channels[-1]
-        read_up_to = self._pages[-2].last if self._pages[1:] else 0
-        return self._settled.count(0, channel.oldest, read_up_to + 1) >= CROWDED
+        has_room = len(self._channels) < self._connection.channel_max // 2
+        return self._may_ack and has_room and self.taken - self._channels[-1].before >= CROWDED
 
     def _oldest(self, channel: _Channel) -> int:
         found = self._settled.find(0, channel.oldest)

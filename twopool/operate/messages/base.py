@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import ClassVar
 
+from twopool.broker.port import Sender
 from twopool.clock import Clock
 from twopool.errors import Rejected, TopologyError
 from twopool.operate.live import LiveNamespace
@@ -65,7 +66,7 @@ class Messages(ABC):
         async def show(_: Scan, messages: list[StoredMessage]) -> None:
             see(messages)
 
-        return await self._go_through(show, self._first_sight())
+        return await self._go_through(show, self._first_sight(), only_looks=True)
 
     async def purge(self) -> int:
         async def delete(scan: Scan, messages: list[StoredMessage]) -> None:
@@ -77,7 +78,7 @@ class Messages(ABC):
     def _queues(self) -> list[str]: ...
 
     @abstractmethod
-    def _scan(self, queue: str) -> tuple[Scan, Reader]:
+    def _scan(self, queue: str, sender: Sender | None) -> tuple[Scan, Reader]:
         """The reader leaves out messages that are no part of this command."""
 
     @abstractmethod
@@ -91,7 +92,11 @@ class Messages(ABC):
         return Copy(*self._secondaries[route], *sealed)
 
     async def _go_through(
-        self, act: Act, is_wanted: Callable[[StoredMessage], bool] | None = None
+        self,
+        act: Act,
+        is_wanted: Callable[[StoredMessage], bool] | None = None,
+        *,
+        only_looks: bool = False,
     ) -> int:
         """How many were chosen. Whatever `act` does not remove stays."""
         live, selection, queues = self._live, self._selection, self._queues()
@@ -117,7 +122,7 @@ class Messages(ABC):
             for queue in queues:
                 if count >= limit:
                     break
-                scan, read = self._scan(queue)
+                scan, read = self._scan(queue, None if only_looks else live.sender)
                 try:
                     await scan.run(visit)
                 finally:

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import IO, NamedTuple
 
+from twopool.broker.port import Sender
 from twopool.envelope import Envelope
 from twopool.headers import Headers, QueueRole, Reason
 from twopool.operate.messages.base import Messages, Reader
@@ -90,10 +91,10 @@ class Parked(Messages):
     def _open(self, route: str, delivery: Delivery) -> StoredMessage:
         return ParkedMessage(self._origins[route], delivery)
 
-    def _scan(self, queue: str) -> tuple[Scan, Reader]:
+    def _scan(self, queue: str, sender: Sender | None) -> tuple[Scan, Reader]:
         live, began_ms = self._live, self._began_ms
         origin = self._origins[str(live.names.route_of(queue))]
-        scan, seen = Scan(live.session, live.sender, queue, live.progress.step), 0
+        scan, seen = Scan(live.session, sender, queue, live.progress.step), 0
 
         def read(deliveries: list[Delivery]) -> list[StoredMessage]:
             """Past the count at the start, only a clock tells who was overtaken and who is new."""

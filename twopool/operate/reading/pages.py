@@ -20,7 +20,9 @@ SILENCE = 30  # seconds without a delivery, while the broker says that it has so
 class Pages:
     """It consumes, because `basic.get` would go through aio-pika's decoder."""
 
-    def __init__(self, session: RabbitSession, connection: Connection, queue: str) -> None:
+    def __init__(
+        self, session: RabbitSession, connection: Connection, queue: str, may_ack: bool
+    ) -> None:
         self._session = session
         self._transport = connection.transport
         self._queue = queue
@@ -28,7 +30,7 @@ class Pages:
         self._inbox = Inbox(self._unread.extend)
         self._batch = range(1, 1)  # the tags that were read last
         self._goal = 0
-        self.held = Held(connection, queue, self._inbox.add)
+        self.held = Held(connection, queue, self._inbox.add, may_ack)
 
     async def ask_for(self, size: int) -> None:
         self._goal = self.held.taken + size

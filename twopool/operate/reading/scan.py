@@ -36,7 +36,7 @@ class Copy(NamedTuple):
 
 
 class Scan:
-    """Visits a queue's messages in batches. The visitor may `move` or `delete` any of them.
+    """Visits a queue's messages in batches. Given a sender, the visitor may move or delete them.
 
     A queue with a TTL needs `expiries`. It is always taken whole, since a part that went back
     alone would land behind what an earlier reader returned.
@@ -47,7 +47,7 @@ class Scan:
     def __init__(
         self,
         session: RabbitSession,
-        sender: Sender,
+        sender: Sender | None,
         queue: str,
         tell: Callable[[str], None] = lambda _: None,
         expiries: Expiries | None = None,
@@ -98,6 +98,7 @@ class Scan:
 
     async def move(self, copies: dict[int, Copy]) -> None:
         """Each is deleted once its copy is confirmed, which may be while the next batch is sent."""
+        assert self._sender is not None
         send, earlier = self._sender.send, len(self._copies)
         self._copies.extend((tag, send(*copy)) for tag, copy in copies.items())
         are_small = sum(len(each.body) for each in copies.values()) < SMALL_BYTES
@@ -121,7 +122,8 @@ class Scan:
 
     async def _try(self, visit: Visit) -> bool:
         """False if another reader turns out to have begun at the same moment."""
-        self._pages = pages = Pages(self._session, await self._session.connection(), self._queue)
+        connection, may_remove = await self._session.connection(), self._sender is not None
+        self._pages = pages = Pages(self._session, connection, self._queue, may_remove)
         try:
             await pages.ask_for(min(self.found, FIRST_PAGE))
             await pages.receive()
@@ -178,7 +180,7 @@ class Scan:
                     self._fail(fault)
         if largest:
             # A reader that is killed with a whole TTL queue in hand leaves it in order.
-            is_hurried = self._expiries is not None and not self.removed
+            is_hurried = self._expiries is not None and self._sender is None
             most = 3 * LARGEST_PAGE if is_hurried else LARGEST_PAGE
             self._size = max(1, min(self._size * 64, most, LARGEST_PAGE_BYTES // largest))
 

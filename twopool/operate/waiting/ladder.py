@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
+from twopool.broker.port import Sender
 from twopool.clock import Clock
 from twopool.operate.messages.base import Messages, Reader
 from twopool.operate.messages.message import StoredMessage, header_names
@@ -51,7 +52,7 @@ class Waiting(Messages):
     def _open(self, route: str, delivery: Delivery) -> StoredMessage:
         return WaitingMessage(delivery)
 
-    def _scan(self, queue: str) -> tuple[Scan, Reader]:
+    def _scan(self, queue: str, sender: Sender | None) -> tuple[Scan, Reader]:
         live = self._live
         self._level = level = LEVELS - 1 - self._queues().index(queue)
         batch: list[WaitingMessage] = []
@@ -65,7 +66,7 @@ class Waiting(Messages):
             return [message for message in batch if message.facts.replayed != self._began_ms]
 
         self._expiries = Expiries(estimate)
-        return Scan(live.session, live.sender, queue, live.progress.step, self._expiries), read
+        return Scan(live.session, sender, queue, live.progress.step, self._expiries), read
 
     def _first_sight(self) -> Callable[[StoredMessage], bool]:
         """A message may fall to a lower level before that is read. Twins each count."""
