@@ -93,7 +93,7 @@ make_environment() {
         python -m ensurepip >/dev/null
         python -m pip install --quiet 'pip>=25.1' >&2 # the first to know --group
         (cd "$ROOT" && python -m pip install --quiet --constraint constraints.txt \
-            --editable '.[redis,otel,plot,docker,django,sqlalchemy]' --group dev >&2)
+            --editable '.[redis,otel,plot,docker,django,sqlalchemy,console]' --group dev >&2)
         echo "$wanted" >"$stamp"
     fi
 }

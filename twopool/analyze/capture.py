@@ -43,15 +43,23 @@ def _heading(source: str, route: str | None, kind: Kind | None, by: Sequence[str
 
 
 async def capture(
-    settings: Settings, subject: Subject, seconds: float, progress: Progress
+    settings: Settings,
+    subject: Subject,
+    seconds: float,
+    progress: Progress,
+    stop: asyncio.Event | None = None,
 ) -> Trace:
+    """`stop` ends it early. Without one, Ctrl-C does."""
     async with Rabbit(settings.urls).session("analyze") as session:
         for bind in subject.binds:
             if not await session.has_exchange(bind.exchange):
                 raise BrokerError(f"there is no exchange {bind.exchange!r} to listen to")
         await asyncio.to_thread(_check, Management.of(settings), subject.binds, progress)
         tap = Tap(session, Recorder(subject.heading), progress)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, tap.stop.set)
+        if stop is None:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, tap.stop.set)
+        else:
+            tap.stop = stop
         return await tap.listen(subject.binds, seconds)
 
 

@@ -12,21 +12,13 @@ import click
 from twopool.analyze import trace as traces
 from twopool.analyze.advice import LARGEST_COST, Question
 from twopool.analyze.capture import Subject, capture
+from twopool.analyze.options import duration_up_to, key_sources
 from twopool.analyze.report import Report
 from twopool.cli import analyze_output
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json, safe
 from twopool.cli.progress import Steps
-from twopool.config import (
-    Bind,
-    Dedup,
-    Kind,
-    format_duration,
-    load_config,
-    load_settings,
-    parse_duration,
-)
-from twopool.config.section import BadSetting
+from twopool.config import Bind, Kind, load_config, load_settings, parse_duration
 from twopool.errors import ConfigError, TwopoolError
 from twopool.extras import needs_extra
 
@@ -87,7 +79,7 @@ def command(
         raise click.UsageError("--by and --for were fixed when the trace was recorded")
     question = Question(
         Kind(kind) if kind else None,
-        None if cost is None else _duration("--cost", cost, LARGEST_COST),
+        None if cost is None else duration_up_to("--cost", cost, LARGEST_COST),
         batch,
         parse_duration(max_delay),
     )
@@ -95,8 +87,8 @@ def command(
     if saved:
         trace = traces.load(saved)
     else:
-        seconds = _duration("--for", span or "60s", traces.LONGEST_SECONDS)
-        sources = _sources(by)
+        seconds = duration_up_to("--for", span or "60s", traces.LONGEST_SECONDS)
+        sources = key_sources("--by", by)
         if route is not None:
             subject = Subject.route(load_config(config_path), route, question.kind, sources)
         else:
@@ -116,21 +108,6 @@ def command(
 
         with _writing(plot):
             draw(report, safe(trace.heading.source), plot)
-
-
-def _sources(by: tuple[str, ...]) -> tuple[str, ...]:
-    try:
-        return Dedup(key=by).key
-    except BadSetting as error:
-        raise ConfigError(f"--by{error.problem}") from None
-
-
-def _duration(option: str, text: str, most: float) -> float:
-    if not 0 < (seconds := parse_duration(text)) <= most:
-        raise ConfigError(
-            f"{option} {text}: should be above zero, and at most {format_duration(most)}"
-        )
-    return seconds
 
 
 def _check_outputs(save: Path | None, plot: Path | None) -> None:

@@ -2,16 +2,15 @@
 
 import json
 import logging
-import re
 from datetime import datetime
 
 from twopool.cli.output import safe
 from twopool.log_limit import enable_loggers
+from twopool.text import without_passwords
 
 LONGEST_LINE = 4000
 MOST_LINES = 200  # of a traceback
 
-_PASSWORD = re.compile(r'(://[^\s:/@"]*):[^\s/"]*@')
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _CONTEXT = ("route", "pool", "group", "attempt", "message_id")
 
@@ -54,7 +53,7 @@ class JsonFormatter(logging.Formatter):
         for name, value in vars(record).items():
             if name not in _STANDARD:
                 entry.setdefault(name, value)
-        return _without_passwords(json.dumps(entry, default=str, skipkeys=True))
+        return without_passwords(json.dumps(entry, default=str, skipkeys=True))
 
 
 def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> list[str]:
@@ -66,9 +65,5 @@ def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> list[
 
 
 def _clean(text: str) -> str:
-    text = _without_passwords(text)
+    text = without_passwords(text)
     return text if len(text) <= LONGEST_LINE else text[:LONGEST_LINE] + "..."
-
-
-def _without_passwords(text: str) -> str:
-    return _PASSWORD.sub(r"\1:***@", text)

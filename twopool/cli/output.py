@@ -4,12 +4,9 @@ import json
 
 import click
 
+from twopool.text import safe
 
-def safe(text: str) -> str:
-    """One line that a terminal shows and does not obey: control characters become escapes."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+__all__ = ["print_json", "safe"]
 
 
 def print_json(value: object) -> None:
