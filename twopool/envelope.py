@@ -19,7 +19,7 @@ ROOM = frames.room_for_properties() - 8192
 
 _HISTORY = {b"x-death", b"x-delivery-count", b"x-acquired-count"}
 _HISTORY_PREFIXES = (b"x-first-death-", b"x-last-death-", LEVEL_PREFIX)
-_ANY_NOTE = re.compile(rb"twopool-(?!sent)").search
+_ANY_NOTE = re.compile(rb"twopool-(?!sent|group)").search
 
 
 def is_plain(delivery: Delivery) -> bool:

@@ -70,6 +70,7 @@ class Headers(NamedTuple):
     # How it must run next.
     batch: int | None = None  # the largest batch that it may join
     stamp: str | None = None
+    position: str | None = None  # its place among the messages of its key, on an ordered route
     again: int | None = None  # it repairs a run that may have overwritten newer data
 
     @classmethod

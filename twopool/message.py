@@ -26,6 +26,7 @@ class Message(Generic[T_co]):
     """What `fail` was given."""
 
     _data: Any = ...
+    _group: str | None = None  # as the route reads it
     _stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
 
     def __init__(
@@ -87,10 +88,12 @@ class Message(Generic[T_co]):
         """The producer's own duplicate key."""
         return None if self._opened is None else self._opened.headers.key
 
-    @cached_property
+    @property
     def group(self) -> str | None:
         """Whose message it is: what the route's `group.key` reads, or the producer's `group=`."""
-        return None if self._opened is None else self._opened.headers.group
+        if self._group is None and (self._opened or b"twopool-group" in self._delivery.properties):
+            return self.envelope.headers.group
+        return self._group
 
     @property
     def stopping(self) -> bool:

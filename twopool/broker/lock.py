@@ -7,6 +7,7 @@ from typing import Self
 from aiormq.abc import AbstractChannel
 
 from twopool.broker.connection import Connection, never_called
+from twopool.broker.port import Receiver
 from twopool.errors import BrokerError, Rejected
 from twopool.wire.frames import Closed, Delivery, Signal
 
@@ -15,6 +16,7 @@ class RabbitLock:
     """It consumes its queue, because the broker tells only consumers that a queue is deleted."""
 
     def __init__(self, connection: Connection, channel: AbstractChannel, name: str) -> None:
+        self.receiver: Receiver = lambda _: None  # of what is published to its queue
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._connection = connection
         self._channel = channel
@@ -55,7 +57,7 @@ class RabbitLock:
         await asyncio.shield(self._releasing)
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
-        """Whatever is published to the queue is dropped."""
+        self.receiver(deliveries)
 
     def on_signal(self, signal: Signal) -> None:
         if isinstance(signal, Closed):

@@ -94,7 +94,9 @@ class Subscription(Protocol):
 
 
 class Lock(Protocol):
-    """A name that one connection holds at a time."""
+    """A name that one connection holds at a time. It is also a queue, which can be bound."""
+
+    receiver: Receiver
 
     @property
     def lost(self) -> asyncio.Future[str]:
@@ -146,6 +148,9 @@ class Session(Admin, Protocol):
         for that. If it ends the subscription sooner, the cause says what to set. The receiver may
         hold `at_least` so many deliveries, whatever their size.
         """
+
+    async def count(self, queue: str) -> tuple[int, int]:
+        """Ready messages and consumers. Raises `Rejected` 404 if there is no such queue."""
 
     async def try_lock(self, name: str) -> Lock | None:
         """None if another connection holds it. Asking again gives the same lock, until it is lost.

@@ -45,8 +45,7 @@ class Unpacker:
             message = Message(delivery, envelope, self._pool, self._state, self._decode)
             message.copies = copies
             message._data = self.validated.pop(token, ...)
-            if group is not None:
-                message.group = group
+            message._group = group
         message._stop_flag = self._stop_flag
         return message
 

@@ -60,8 +60,7 @@ class Job:
     def message(self, decode: Decoder = decode_json) -> Message[Any]:
         """With no state, and none of the user's code."""
         message: Message[Any] = Message(self.delivery, self.envelope, self.role, None, decode)
-        if self.group is not None:
-            message.group = self.group
+        message._group = self.group
         return message
 
     def about(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class Outcome(StrEnum):
     PARKED = "parked"
     SCHEDULED = "scheduled"  # sent on to the secondary pool, now or when it is due
     DEMOTED = "demoted"
+    OVERFLOWED = "overflowed"  # moved aside, to wait for its group's or its key's turn
     SUSPECTED = "suspected"
     RERUN = "rerun"  # it succeeded, but may have overwritten a later run's work
     RELEASED = "released"  # handed back to its queue
@@ -28,6 +29,7 @@ class Move(NamedTuple):
     role: QueueRole
     headers: Headers
     delay_ms: int = 0
+    overflow: int | None = None  # the number of the overflow queue, in place of the role's own
 
 
 def park(headers: Headers, reason: Reason, now_ms: int, error: str | None = None) -> Move:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from twopool.headers import QueueRole
 from twopool.policy import ladder
 
+OVERFLOW_QUEUES = 8  # for each pool
+STOPPED = OVERFLOW_QUEUES  # one more, in the secondary pool, for groups that may not run at all
+
 
 class Target(NamedTuple):
     """Where to publish, and the ladder levels that the message must be marked for."""
@@ -54,10 +57,23 @@ class Names:
         """An exclusive queue, held by the one command that may change the namespace."""
         return f"{self.namespace}.lock"
 
+    @property
+    def fleet(self) -> str:
+        """The fanout exchange through which workers and commands hear of each other."""
+        return f"{self.namespace}.fleet"
+
+    def inbox(self, peer: str) -> str:
+        """An exclusive queue, bound to that exchange."""
+        return f"{self.fleet}:inbox:{peer}"
+
+    def owner(self, route: str) -> str:
+        """An exclusive queue, held by the one worker that runs the route."""
+        return f"{self.fleet}:owner:{route}"
+
     def route_of(self, name: str) -> str | None:
         """The route that a queue, a holding queue or a marker is named for."""
         roles = "|".join(QueueRole)
-        shape = rf"{self.namespace}\.([^.]+)\.(?:(?:{roles})(?:\.holding)?|migrating)"
+        shape = rf"{self.namespace}\.([^.:]+)(?::[^.]+)?\.(?:(?:{roles})(?:\.holding)?|migrating)"
         found = re.fullmatch(shape, name)
         return found[1] if found else None
 
@@ -68,6 +84,15 @@ class Names:
     def target(self, route: str, role: QueueRole, delay_ms: int = 0) -> Target:
         """A delay leads through the ladder, which always ends in the secondary queue."""
         return _target(self.namespace, route, role, ladder.ticks(delay_ms))
+
+
+def overflow(route: str, number: int) -> str:
+    """A route's further queues are named like routes, so that the same permissions fit them."""
+    return f"{route}:stopped" if number == STOPPED else f"{route}:overflow-{number}"
+
+
+def journal(route: str) -> str:
+    return f"{route}:journal"
 
 
 @lru_cache(maxsize=4096)

@@ -26,6 +26,7 @@ def shared(names: Names) -> list[Item]:
     """What all of a namespace's routes use."""
     items: list[Item] = [
         Exchange(names.exchange, "direct"),
+        Exchange(names.fleet, "fanout"),
         Exchange(names.stray, "fanout"),
         Queue(names.stray, DURABLE),
         Binding(names.stray, names.stray),

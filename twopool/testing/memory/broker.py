@@ -84,6 +84,11 @@ class MemorySession:
     async def has_exchange(self, name: str) -> bool:
         return name in self._broker.routing.exchanges
 
+    async def count(self, queue: str) -> tuple[int, int]:
+        if (found := self._broker.queues.get(queue)) is None:
+            raise Rejected(f"NOT_FOUND - no queue {queue!r}", 404)
+        return len(found.ready), sum(each.is_consuming for each in found.subscriptions)
+
     async def has_queue(self, name: str) -> bool:
         return name in self._broker.queues
 

@@ -2,9 +2,12 @@
 
 import asyncio
 
+from twopool.broker.port import Receiver
+
 
 class MemoryLock:
     def __init__(self) -> None:
+        self.receiver: Receiver = lambda _: None
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def release(self) -> None:

@@ -107,6 +107,10 @@ class MemorySubscription:
         return len(self._held)
 
     @property
+    def is_consuming(self) -> bool:
+        return bool(self._prefetch or self._held)
+
+    @property
     def has_room(self) -> bool:
         return len(self._counted) < self._prefetch
 
