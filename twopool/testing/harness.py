@@ -218,7 +218,7 @@ class Harness:
             application, self._clock, watchdog=None, wrap=self._recorder.wrap
         )
         outside = (settings, self.broker, self._clock, self._executors)
-        return worker.Worker(application.config, *outside, worker.Options())
+        return worker.Worker(application.config, *outside, worker.Options(is_alone=True))
 
     def _call(self, work: Callable[[], Awaitable[T]]) -> T:
         result = self._driver.call(work)

@@ -13,11 +13,13 @@ from twopool.config import Config, Settings, vhost
 from twopool.errors import TwopoolError
 from twopool.executors.base import Executors
 from twopool.fleet.failsafe import open_store
+from twopool.fleet.peers import Peers
 from twopool.headers import QueueRole
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool, Services
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy.throttle import Throttle
+from twopool.topology.names import Names
 from twopool.worker.repair import TopologyRepair
 
 log = logging.getLogger("twopool.worker")
@@ -35,6 +37,7 @@ class Options:
     grace: float = 25
     declare: bool = True
     processes: int = 1
+    is_alone: bool = False  # as in the harness: there is no one to hear of
 
 
 class Worker:
@@ -58,7 +61,8 @@ class Worker:
         self.store = open_store(store_url, clock)
         self._config = config
         self._vhost = vhost(settings.urls[0])
-        self._broker = broker
+        self._sender = broker.sender("publishing")
+        self.peers = Peers(self.sessions[options.pools[0]], self._sender, Names(config.namespace))
         self._clock = clock
         self._options = options
         admin = self.sessions[options.pools[-1]]
@@ -81,7 +85,7 @@ class Worker:
         raise asyncio.CancelledError
 
     async def _work(self) -> None:
-        sender = self._broker.sender("publishing")
+        sender = self._sender
         tasks: list[asyncio.Task[None]] = []
         async with AsyncExitStack() as stack:
             closers = [self.store.close, sender.close]
@@ -96,8 +100,9 @@ class Worker:
                 Services(self.executors, sender, self._repair, self._clock, self._fail)
             )
             stack.push_async_callback(self._close, tasks)
+            listening = [] if self._options.is_alone else [self.peers.run()]
             consuming = [consumer.run() for pool in self.pools for consumer in pool.consumers]
-            for work in (self._repair.run(), self._announce(), *consuming):
+            for work in (self._repair.run(), self._announce(), *listening, *consuming):
                 tasks.append(asyncio.create_task(work))
                 tasks[-1].add_done_callback(self._check)
             stack.push_async_callback(self._stop)
