@@ -1,5 +1,6 @@
 """The application's own Prometheus metrics, from all its handler processes, as one page."""
 
+import re
 import threading
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from twopool.observe.exposition import page_of
 
 _SUMMED = ("counter", "histogram", "summary")
-_OF_EACH_PROCESS = ("process_", "python_")  # the main process has its own
+# The library's own, which the main process has too.
+_BUILT_IN = re.compile(
+    r"python_(info|gc_\w+)|process_((virtual|resident)_memory_bytes|(cpu|start_time)_seconds"
+    r"|(open|max)_fds)"
+)
 
 _Key = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
 _Families = dict[str, tuple[Metric, dict[_Key, float]]]
@@ -36,7 +41,7 @@ def _add(families: _Families, page: bytes, process: str | None) -> None:
     for family in text_string_to_metric_families(page.decode()):
         is_summed = family.type in _SUMMED
         is_wanted = (is_summed or process) and not family.name.endswith("_created")
-        if is_wanted and not family.name.startswith(_OF_EACH_PROCESS):
+        if is_wanted and not _BUILT_IN.fullmatch(family.name):
             values = families.setdefault(family.name, (family, {}))[1]
             for name, labels, value, *_ in family.samples:
                 named = labels if is_summed else {"process": str(process), **labels}

@@ -4,6 +4,7 @@ Retries keep a message's headers, so every run finds the same parent.
 """
 
 import asyncio
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,7 @@ CORRELATION_ID = "messaging.message.conversation_id"
 COUNT = "messaging.batch.message_count"
 
 _tracer = trace.get_tracer("twopool")
+_running: dict[Span, tuple[str, float]] = {}  # the route of each run, and when it began
 
 
 @contextmanager
@@ -55,6 +57,7 @@ class Processing:
     def __init__(
         self, route: str, pool: QueueRole, namespace: str, queue: str, urls: Sequence[URL]
     ) -> None:
+        self._route = route
         self._namespace = namespace
         self._queue = queue
         self._facts = _operation("process", route) | {"twopool.pool": pool.value}
@@ -71,7 +74,11 @@ class Processing:
             else:
                 parent, links, facts = _origin(given), [], facts | _identity(given)
             with _current(name, parent, SpanKind.CONSUMER, self._facts | facts, links) as span:
-                await finish(await call(given))
+                _running[span] = self._route, time.monotonic()
+                try:
+                    await finish(await call(given))
+                finally:
+                    _running.pop(span, None)
                 _record(span, next((m.failure for m in messages if m.failure is not None), None))
 
         return traced
@@ -96,6 +103,15 @@ class Processing:
             for origin, message in sent
             if origin.is_valid
         ]
+
+
+def end_running(timeouts: Mapping[str, float]) -> None:
+    """End the spans of all runs, because their process is about to be killed."""
+    for span, (route, began) in list(_running.items()):
+        is_overdue = time.monotonic() - began >= timeouts[route] - 0.05
+        error = TimeoutError("the run timed out") if is_overdue else InterruptedError("cut short")
+        _record(span, error)
+        span.end()
 
 
 @contextmanager

@@ -59,9 +59,8 @@ class Deduplicator:
                     claim.behind = claim.key in self._running
                     if not claim.behind:
                         self._running[claim.key] = []
-                    if waiting := len(self.aside):
-                        size = len(job.delivery.body) + len(job.delivery.properties)
-                        claim.hurried |= waiting >= MOST_ASIDE or waiting * size >= MOST_ASIDE_BYTES
+                    if self.aside:
+                        claim.hurried |= self._is_full(job)
                     claims.append(claim)
         return claims
 
@@ -78,6 +77,9 @@ class Deduplicator:
                 freed += [] if claim.behind else self._free(claim.key)
                 if isinstance(verdict, Covered):
                     self.folded.append(job)
+                elif not claim.hurried and self._is_full(job):  # others of this trip filled it
+                    claim.hurried = True
+                    freed.append(job)
                 else:
                     self._set_aside(job, claim, now + verdict.span / 1e6 + _TIMER_SLACK)
         run.jobs, run.lease = jobs, Lease(tickets, lapses)
@@ -111,6 +113,10 @@ class Deduplicator:
                 del self.aside[job]
             self._timers = sorted(timer for timer in self._timers if timer[2] in self.aside)
         return removed
+
+    def _is_full(self, job: Job) -> bool:
+        waiting, size = len(self.aside), len(job.delivery.body) + len(job.delivery.properties)
+        return waiting >= MOST_ASIDE or waiting * size >= MOST_ASIDE_BYTES
 
     def _set_aside(self, job: Job, claim: Claim, until: float) -> None:
         if job.role is not QueueRole.SUSPECT and self.fold(job):
