@@ -181,6 +181,8 @@ class Route(Section):
     """One kind of work: its queues, its two pools and its handler."""
 
     kind: Kind = Kind.PAYLOAD
+    format: Literal["plain", "celery"] = "plain"
+    """With "celery", its messages are Celery's tasks, and `@app.task` registers each."""
     timeout: Duration = 60.0
     """A run that takes longer has failed."""
     executor: Literal["shared", "process"] = "shared"

@@ -72,6 +72,17 @@ class LiveNamespace:
 
     async def move(self, queue: str, where: Callable[[Delivery], Destination | None]) -> int:
         """Move what is in a queue now. A message with no destination stays."""
+
+        def copy(delivery: Delivery) -> Copy | None:
+            if (to := where(delivery)) is None:
+                return None
+            envelope = self.open(delivery, to.route)
+            return Copy(to.target.exchange, to.target.key, *envelope.seal(envelope.headers))
+
+        return await self.replace(queue, copy)
+
+    async def replace(self, queue: str, copy: Callable[[Delivery], Copy | None]) -> int:
+        """Remove each message that is in a queue now, once its copy is confirmed."""
         ready, _ = await self.session.count(queue)
         if not ready:
             return 0
@@ -79,7 +90,7 @@ class LiveNamespace:
         scan = Scan(self.session, self.sender, queue, self.progress.step)
 
         async def move(deliveries: list[Delivery]) -> None:
-            await scan.move({d.tag: self._copy(d, *to) for d in deliveries if (to := where(d))})
+            await scan.move({d.tag: made for d in deliveries if (made := copy(d))})
             advance(len(deliveries))
 
         self.progress.step(f"going through {ready:,} message(s) in {queue}")
@@ -87,12 +98,12 @@ class LiveNamespace:
             await scan.run(move)
         return scan.removed
 
-    def _copy(self, delivery: Delivery, route: str, target: Target) -> Copy:
+    def open(self, delivery: Delivery, route: str) -> Envelope:
         """It keeps its history, and its deadline, which a copy cannot carry as an expiration."""
         envelope = Envelope.open(delivery, self.names.queue(route, QueueRole.PRIMARY))
         demote_after = self.config.routes[route].primary.demote_after
-        headers = with_absolute_times(envelope, Clock().unix_ms(), demote_after)
-        return Copy(target.exchange, target.key, *envelope.seal(headers))
+        envelope.headers = with_absolute_times(envelope, Clock().unix_ms(), demote_after)
+        return envelope
 
 
 @asynccontextmanager
