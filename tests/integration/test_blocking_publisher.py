@@ -181,6 +181,7 @@ def test_a_signal_handler_may_publish_or_raise_in_the_middle_of_a_call(publisher
             publisher.publish_sync("emails", "interrupted")
     finally:
         signal.signal(signal.SIGUSR1, before)
+    proxy.cut()  # the interrupted message must not be sent on the next connection
     publisher.publish_sync("emails", "after")
     assert [message.json for message in client.take("inbox")] == ["from the handler", "after"]
 

@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -26,12 +27,17 @@ from twopool.outbox.relay import Relay
 from twopool.testing import Harness
 
 MODULE = """
+    import logging.config
     from sqlalchemy import MetaData
     from twopool.outbox import Outbox
 
+    logging.config.dictConfig({"version": 1})  # it turns off the loggers that exist
     outbox = Outbox(MetaData())
 """
 QUORUM = {"x-queue-type": "quorum"}
+ORDERED = SimpleNamespace(
+    namespace="shop", routes={"sms": SimpleNamespace(order=SimpleNamespace(key=("json:k",)))}
+)
 
 metadata = sa.MetaData()
 outbox = Outbox(metadata)
@@ -185,6 +191,18 @@ def test_deleting_a_blocked_row_frees_those_behind_it(engine, inbox, client, url
     client.declare_queue("sms", QUORUM, bind=("shop", "sms"))
     drain(engine, url)
     assert [message.json for message in client.take("sms")] == [2, 3]
+
+
+@pytest.mark.parametrize("engine", ["sqlite"], indirect=True)
+def test_a_full_queue_that_takes_a_later_message_does_not_reorder_a_key(engine, inbox, client, url):
+    client.declare_queue(
+        "small", {"x-max-length-bytes": 100, "x-overflow": "reject-publish"}, bind=("shop", "sms")
+    )
+    commit(engine, "sms", [{"k": "a", "text": "x" * 200}, {"k": "a"}, {"k": "b"}])
+    commit(engine, "emails", ["other route"])
+    relay_until(engine, url, lambda: states(engine) == ["blocked", "behind"], ORDERED)
+    assert [message.json for message in client.take("small")] == [{"k": "b"}]
+    assert inbox() == ["other route"]
 
 
 def test_several_relays_keep_the_order_and_send_nothing_twice(engine, inbox, url):

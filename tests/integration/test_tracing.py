@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from opentelemetry import trace
@@ -13,6 +14,7 @@ from tests.support.embedded import QUICK, running, shop
 from twopool import Message, Publisher, Retry, Unroutable
 from twopool.headers import QueueRole
 from twopool.observe import spans, tracing
+from twopool.outbox.rows import new_row
 from twopool.wire.frames import Delivery, address
 
 pytestmark = pytest.mark.usefixtures("url")
@@ -174,13 +176,31 @@ async def test_a_destination_leaves_out_what_is_empty_and_a_name_holds_no_id(
     )
 
 
-@pytest.mark.parametrize(
-    ("why", "error"), [(tracing.TIMED_OUT, "TimeoutError"), (None, "CancelledError")]
-)
-async def test_a_run_that_is_cancelled_at_its_timeout_reports_a_timeout(finished, why, error):
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_a_run_that_times_out_reports_a_timeout(finished, url, is_async):
+    app, over = shop(emails={"timeout": "100ms", "retry": {"attempts": 1}}), threading.Event()
+
+    async def hang(message):
+        await asyncio.Event().wait()
+
+    app.handler("emails")(hang if is_async else lambda message: over.wait(60))
+    async with running(app):
+        await app.publish("emails", 1)
+        (run,) = await soon(lambda: finished(SpanKind.CONSUMER))
+        over.set()
+    assert run.attributes["error.type"] == "TimeoutError"
+    assert run.attributes["server.port"] == URL(url).port
+
+
+async def test_a_run_that_is_cancelled_for_another_reason_does_not(finished):
     run = asyncio.create_task(traced(lambda _: asyncio.Event().wait())(delivered("shop", "emails")))
     await asyncio.sleep(0)
-    run.cancel(why)
+    run.cancel()
     await asyncio.wait([run])
-    assert run.cancelled()
-    assert finished(SpanKind.CONSUMER)[0].attributes["error.type"] == error
+    assert finished(SpanKind.CONSUMER)[0].attributes["error.type"] == "CancelledError"
+
+
+def test_a_message_from_an_outbox_carries_the_callers_trace(finished):
+    with trace.get_tracer_provider().get_tracer("web").start_as_current_span("POST") as request:
+        _, row = new_row("shop", "emails", 1, {})
+    assert f"{request.get_span_context().span_id:016x}".encode() in row["properties"]

@@ -103,6 +103,10 @@ def _rows(
     return rows, [message_id for message_id, _ in messages]
 
 
+def as_read(row: NewRow) -> Row:
+    return Row._make({"id": 0, **row}[name] for name in Row._fields)
+
+
 def storable(text: str) -> str:
     """PostgreSQL takes neither a NUL nor what is not UTF-8."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

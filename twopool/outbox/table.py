@@ -31,12 +31,16 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
+def check_vendor(vendor: str) -> None:
+    if vendor not in ("postgresql", "sqlite"):
+        raise ConfigError(f"the outbox needs PostgreSQL or SQLite, not {vendor}")
+
+
 class Table:
     """The outbox as a relay uses it. `name` is quoted as its database needs."""
 
     def __init__(self, database: Database, name: str) -> None:
-        if database.vendor not in ("postgresql", "sqlite"):
-            raise ConfigError(f"the outbox needs PostgreSQL or SQLite, not {database.vendor}")
+        check_vendor(database.vendor)
         self.database = database
         self._name = name
 

@@ -1,0 +1,7 @@
+from django.db import models
+
+
+class Order(models.Model):
+    email = models.EmailField()
+    item = models.CharField(max_length=100)
+    confirmed = models.BooleanField(default=False)
