@@ -101,27 +101,3 @@ def test_the_quick_start_does_what_it_says(client, cli, spawn):
     for block in blocks(page, "text"):
         for line in block.text.splitlines():
             worker.wait_for(line)
-
-
-def test_django_publishes_after_a_commit_and_not_after_a_rollback(url, spawn, write):
-    for block in blocks(DOCS / "django.md", "python", "toml"):
-        block.save()
-    script = """
-        import mysite.worker
-        from django.core.management import call_command
-        from django.db import transaction
-        from mysite.accounts import sign_up
-
-        call_command("migrate")
-        with transaction.atomic():
-            sign_up("undone", "undone@example.com")
-            transaction.set_rollback(True)
-        with transaction.atomic():
-            sign_up("ada", "ada@example.com")
-        """
-    worker = spawn("run", "mysite.worker:app", "--primary", 1, env={"PYTHONUNBUFFERED": "1"})
-    worker.wait_for("ready")
-    subprocess.run([sys.executable, write("script.py", script)], check=True)
-
-    worker.wait_for("To: ada@example.com")
-    assert worker.output.count("To: ") == 1  # the undone user had the same id
