@@ -158,6 +158,21 @@ def test_a_transaction_that_commits_late_is_not_skipped(engine, inbox, url):
     assert inbox() == ["slow"]
 
 
+@on_postgres
+def test_a_relay_that_freezes_loses_its_turn(engine, inbox, url, monkeypatch):
+    def freeze(table):
+        with monkeypatch.context() as patch, pytest.raises(sa.exc.DBAPIError):  # noqa: PT012
+            patch.setattr("twopool.outbox.table._FROZEN_AFTER", "1s")
+            with table.turn() as is_mine:
+                assert is_mine
+                patch.undo()
+                drain(engine, url)
+
+    commit(engine, "emails", [1])
+    outbox.lend(engine.url.render_as_string(hide_password=False), freeze)
+    assert inbox() == [1]
+
+
 def test_rows_that_the_broker_refuses_are_set_aside_and_block_no_other(
     engine, inbox, client, spawn, free_port
 ):
