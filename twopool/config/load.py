@@ -38,6 +38,8 @@ class Settings(_Environment):
     management_url: SecretStr | None = None
     dedup_url: SecretStr | None = None
     outbox_url: SecretStr | None = None
+    console_token: SecretStr | None = None
+    console_password: SecretStr | None = None
 
     @property
     def urls(self) -> tuple[URL, ...]:
