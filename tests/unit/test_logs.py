@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from twopool.cli.logs import JsonFormatter, TextFormatter
-from twopool.observe.tally import MOST_KINDS, Tally
+from twopool.log_limit import MOST_KINDS, LogLimit
 
 HOSTILE = "a\nERROR forged\r\x1b[2J\x9b\u2028\udcff amqp://me:s3cr@t@host/"
 
@@ -46,18 +46,18 @@ def test_a_huge_error_is_cut(text):
 
 
 async def test_repeats_are_counted_until_they_pause(caplog):
-    tally = Tally("it failed", {})
-    assert [tally.is_news("A") for _ in range(3)] == [True, False, False]
-    tally.flush()
-    assert not tally.is_news("A")
-    tally.flush()
-    tally.flush()
-    assert tally.is_news("A")
+    limit = LogLimit(logging.getLogger("twopool"), "it failed")
+    assert [limit.is_news("A") for _ in range(3)] == [True, False, False]
+    limit.flush()
+    assert not limit.is_news("A")
+    limit.flush()
+    limit.flush()
+    assert limit.is_news("A")
     assert caplog.messages == ["it failed 2 more times: A", "it failed 1 more times: A"]
 
 
 async def test_endless_kinds_of_error_are_counted_together(caplog):
-    tally = Tally("it failed", {})
-    assert sum(tally.is_news(str(n)) for n in range(1000)) == MOST_KINDS
-    tally.flush()
+    limit = LogLimit(logging.getLogger("twopool"), "it failed")
+    assert sum(limit.is_news(str(n)) for n in range(1000)) == MOST_KINDS
+    limit.flush()
     assert caplog.messages == [f"it failed {1000 - MOST_KINDS} more times: other kinds"]
