@@ -20,7 +20,17 @@ from bench.tables import table
 from bench.trial import Trial, TrialError
 from twopool.errors import TwopoolError
 
-PACKAGES = ("aio-pika", "dramatiq", "faststream", "celery", "taskiq", "taskiq-aio-pika", "uvloop")
+PACKAGES = (
+    "aio-pika",
+    "dramatiq",
+    "faststream",
+    "celery",
+    "taskiq",
+    "taskiq-aio-pika",
+    "pika",
+    "amqp",
+    "uvloop",
+)
 QUICK = 0.15
 ENOUGH_ROUNDS = 3
 EVERYONE = {entrant.name for scene in SCENES.values() for entrant in scene.cast + scene.extras}
@@ -62,7 +72,7 @@ def describe_setting(record: Results) -> None:
 
 
 def contestants(context: click.Context, option: click.Parameter, text: str | None) -> list[str]:
-    choice = click.Choice(sorted(EVERYONE))
+    choice = click.Choice(sorted(EVERYONE | {name.partition("+")[0] + "+" for name in EVERYONE}))
     return [choice.convert(name, option, context) for name in text.split(",")] if text else []
 
 
@@ -70,7 +80,9 @@ def contestants(context: click.Context, option: click.Parameter, text: str | Non
 @click.argument(
     "names", nargs=-1, metavar="[SCENE or GROUP]...", type=click.Choice([*GROUPS, *SCENES])
 )
-@click.option("--only", metavar="A,B", callback=contestants, help="Only these contestants.")
+@click.option(
+    "--only", metavar="A,B", callback=contestants, help="Only these; A+ is A and its variants."
+)
 @click.option("--rounds", type=click.IntRange(min=1), help="Turns for each contestant; 3 if unset.")
 @click.option("--full", is_flag=True, help="Every peer in every scene, not only the fastest.")
 @click.option("--quick", is_flag=True, help="One tiny round, to see that the scenes work.")

@@ -1,5 +1,7 @@
 """The private broker, and what a scene may put between it and a contestant."""
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from twopool.devbroker.processes import LOOPBACK, scratch_folder
 
 Link = Literal["direct", "tls", "delayed"]
 ROUND_TRIP_SECONDS = 0.002
+ROOT = Path(__file__).parents[1]
+RELEASE = "2dab5b4"
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,16 @@ class Arena:
     node: Node
     authority: Path
     processes: list[psutil.Process]  # the broker's; none if it runs in a container
+
+    def released(self) -> Path:
+        """A folder with the released package, taken from git when it is first needed."""
+        source = self.authority.with_name("released")
+        if not source.exists():
+            archive = subprocess.check_output(["git", "archive", RELEASE, "twopool"], cwd=ROOT)
+            source.mkdir()
+            subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
+            subprocess.run([sys.executable, "-m", "compileall", "-q", source], check=True)
+        return source
 
     def through(self, link: Link, url: str, stack: ExitStack) -> str:
         if link == "tls":

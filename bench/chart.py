@@ -15,7 +15,7 @@ PANELS = {
     "retry": ("rate", "Fail once and retry, messages a second"),
     "backlog": ("p99", "Fresh p99 wait with 5,000 retrying, ms"),
 }
-COLOURS = {"ours": "#0b6bcb", "peer": "#9aa3ad", "limit": "#dde1e6"}
+COLOURS = {"ours": "#0b6bcb", "peer": "#9aa3ad", "client": "#9aa3ad", "limit": "#dde1e6"}
 
 
 def _panel(axes: Axes, standings: Standings, metric: str, title: str) -> None:

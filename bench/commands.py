@@ -2,7 +2,6 @@
 
 import os
 import resource
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -12,17 +11,13 @@ from pathlib import Path
 import psutil
 
 from bench.bare import Sample
-from bench.entrants import Entrant
 from bench.results import Figures
-from bench.trial import ROOT, Trial, TrialError
+from bench.trial import Trial, TrialError
 from twopool.envelope import Envelope
 from twopool.headers import Headers, QueueRole
 from twopool.policy import ladder
 from twopool.topology.names import Names
 from twopool.wire.properties import Properties
-
-RELEASE = "2dab5b4"
-RELEASED = Entrant("released", "twopool", 0)
 
 ROUTE, NAMES = "orders", Names("bench")
 HOURS_MS = ladder.ttl_ms(16)
@@ -35,8 +30,7 @@ def command(trial: Trial, line: str, count: int = 100_000, removes: float = 0) -
     count, folder = int(count * trial.scale), Path(trial.job.folder)
     (folder / "twopool.toml").write_text(f'namespace = "{NAMES.namespace}"\n[routes.{ROUTE}]')
     env = {name: text for name, text in os.environ.items() if "TWOPOOL_" not in name}
-    source = _released(folder) if trial.entrant is RELEASED else ROOT
-    env |= {"TWOPOOL_URL": trial.job.url, "PYTHONPATH": str(source)}
+    env |= {"TWOPOOL_URL": trial.job.url, "PYTHONPATH": str(trial.source)}
     is_waiting = line.startswith("waiting")
     queue = NAMES.level(16) if is_waiting else NAMES.queue(ROUTE, QueueRole.PARKED)
 
@@ -53,13 +47,6 @@ def command(trial: Trial, line: str, count: int = 100_000, removes: float = 0) -
         "messages": count,
         "memory": memory / 1e6,
     }
-
-
-def _released(folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "archive", RELEASE, "twopool"], cwd=ROOT)
-    (source := folder / "released").mkdir()
-    subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
-    return source
 
 
 def _failed_messages(count: int, is_waiting: bool) -> Iterator[bytes]:

@@ -32,6 +32,8 @@ class Job:
     two_queues: bool = False
     reject: bool = False
     classic: bool = False
+    prefork: bool = False
+    ack_every: int = 1
     publisher: Literal["one", "many", "sync"] = "one"
     toml: str = ""  # twopool's route settings, beyond its defaults
     http: str = ""
@@ -70,8 +72,9 @@ class Job:
 class Letter:
     """A kind of message: what a scripted handler does with it, and where it starts."""
 
-    do: Literal["timed", "work", "fail", "fail-at-once", "fail-once", "hang"] = "work"
+    do: Literal["timed", "work", "fail", "fail-at-once", "fail-once", "hang", "burn"] = "work"
     lane: Literal["fresh", "retried", "scheduled"] = "fresh"
+    delay: float = 0  # of a scheduled one, if it is not the job's
 
 
 def payload(size: int, do: str = "work") -> Payload:

@@ -1,30 +1,62 @@
-"""How the harness watches a contestant without slowing it: shared memory, and a file of waits."""
+"""How the harness watches a contestant without slowing it: shared memory, and a file of waits.
 
+Each process counts in a row of its own, because `+= 1` on a shared cell would lose counts. Nothing
+is opened before it is used, so that a worker can fork after it has imported the handlers.
+"""
+
+import fcntl
 import mmap
 import os
 import struct
 import time
+from functools import cached_property
 from pathlib import Path
 
-DONE, FAILED, OUTAGE = range(3)
+DONE, FAILED = range(2)  # the cells of a process's row
+_ROWS_TAKEN, OUTAGE = range(2)  # the cells of the first row, which is for all
+_ROW, _ROWS = 8, 512
+_MOST_IDS = 2_000_000
 _WAIT = struct.Struct("qq")
 
 
 class Probe:
     def __init__(self, folder: str) -> None:
-        self._waits = Path(folder, "waits")
-        self._log = self._waits.open("ab", buffering=0)
-        with Path(folder, "cells").open("a+b") as file:
-            os.truncate(file.fileno(), mmap.PAGESIZE)
-            self.cells = memoryview(mmap.mmap(file.fileno(), mmap.PAGESIZE)).cast("q")
+        self._folder = Path(folder)
+        os.register_at_fork(after_in_child=lambda: vars(self).pop("cells", None))
+
+    def _map(self, name: str, size: int) -> mmap.mmap:
+        with (self._folder / name).open("a+b") as file:
+            file.truncate(size)
+            return mmap.mmap(file.fileno(), size)
+
+    @cached_property
+    def shared(self) -> "memoryview[int]":
+        return memoryview(self._map("cells", 8 * _ROW * _ROWS)).cast("q")
+
+    @cached_property
+    def cells(self) -> "memoryview[int]":
+        """This process's own row."""
+        with (self._folder / "cells").open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            row = self.shared[_ROWS_TAKEN] = self.shared[_ROWS_TAKEN] + 1
+        return self.shared[row * _ROW : (row + 1) * _ROW]
+
+    @cached_property
+    def has_failed(self) -> mmap.mmap:
+        """A byte for each message's id, since its retry may run in another process."""
+        return self._map("failed", _MOST_IDS)
+
+    def total(self, cell: int) -> int:
+        return sum(self.shared[_ROW + cell : (self.shared[_ROWS_TAKEN] + 1) * _ROW : _ROW])
+
+    @cached_property
+    def _waits(self) -> int:
+        return os.open(self._folder / "waits", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def record_wait(self, sent_ns: int) -> None:
-        self._log.write(_WAIT.pack(sent_ns, time.monotonic_ns()))
+        os.write(self._waits, _WAIT.pack(sent_ns, time.monotonic_ns()))
 
     def starts(self) -> dict[int, int]:
         """When each timed message first reached a handler, by when it was sent."""
-        records = list(_WAIT.iter_unpack(self._waits.read_bytes()))
-        return dict(reversed(records))
-
-    def close(self) -> None:
-        self._log.close()
+        (file := self._folder / "waits").touch()
+        return dict(reversed(list(_WAIT.iter_unpack(file.read_bytes()))))

@@ -17,6 +17,10 @@ from bench.entrants import (
     FASTEST,
     FASTSTREAM,
     PEERS,
+    PIKA,
+    PIKA_BATCHED,
+    PY_AMQP,
+    RELEASED,
     SLOWER,
     TASKIQ,
     TWOPOOL,
@@ -80,19 +84,20 @@ HEADLINES = [
         "drain",
         "Drain a full queue with an empty handler",
         drain,
-        (TWOPOOL, TWOPOOL.plus("scraped", scraped=True), *PEERS, BARE),
+        (TWOPOOL, RELEASED, *PEERS, PIKA, PIKA_BATCHED, PY_AMQP, BARE),
+        (TWOPOOL.plus("scraped", scraped=True),),
     ),
     Scene(
         "publish",
         "Publish with confirms, 250 in flight for async clients",
         throughput.publish,
-        (TWOPOOL, _MANY, *PEERS, BARE, _SAME_MESSAGE),
+        (TWOPOOL, _MANY, *PEERS, PIKA, PY_AMQP, BARE, _SAME_MESSAGE),
     ),
     Scene(
         "retry",
         "Each message fails once and returns after 1 s",
         partial(throughput.retry, counts=_FEWER_RETRIES),
-        (TWOPOOL, _REJECTING, *PEERS, BARE),
+        (TWOPOOL, RELEASED, _REJECTING, *PEERS, BARE),
         job=Job(handler="scripted"),
     ),
 ]
@@ -121,6 +126,14 @@ BACKLOGS = [
         (TWOPOOL, AIO_PIKA_TWO),
         _OTHERS,
         _slow(_retry_every("125ms"), delay=0.125),
+    ),
+    Scene(
+        "burn",
+        "Fresh wait while retries each compute for 200 ms",
+        partial(waits.backlog, letter=Letter("burn", "retried")),
+        (TWOPOOL, RELEASED, AIO_PIKA_TWO),
+        (CELERY_TWO,),
+        _slow(_retry_every("1s")),
     ),
     Scene(
         "scheduled",
@@ -161,7 +174,7 @@ HANDLERS = [
         "plain",
         "Drain with a plain `def` handler",
         drain,
-        (replace(TWOPOOL, pace=30_000), DRAMATIQ),
+        (replace(TWOPOOL, pace=50_000), replace(RELEASED, pace=30_000), DRAMATIQ),
         (CELERY,),
         Job(plain=True),
     ),
@@ -169,8 +182,15 @@ HANDLERS = [
         "typed",
         "Drain with a pydantic model as the body",
         drain,
-        (TWOPOOL, FASTSTREAM),
+        (TWOPOOL, RELEASED, FASTSTREAM),
         job=Job(handler="typed"),
+    ),
+    Scene(
+        "process",
+        'Drain with each run in a process of its own, 4 at a time: `executor = "process"`',
+        drain,
+        (replace(TWOPOOL, pace=8000), CELERY.plus("prefork", job={"prefork": True}, pace=2000)),
+        job=Job(plain=True, slots=4, toml='executor = "process"\nprimary = { concurrency = 4 }'),
     ),
     Scene(
         "buffers",
@@ -196,7 +216,15 @@ HANDLERS = [
         "publish-sync",
         "Publish with confirms from one thread, a message at a time",
         throughput.publish,
-        (TWOPOOL, DRAMATIQ, DRAMATIQ.plus("classic", job={"classic": True}), BARE, _SAME_MESSAGE),
+        (
+            TWOPOOL,
+            DRAMATIQ,
+            DRAMATIQ.plus("classic", job={"classic": True}),
+            PIKA,
+            PY_AMQP,
+            BARE,
+            _SAME_MESSAGE,
+        ),
         (CELERY,),
         Job(publisher="sync"),
     ),
@@ -211,7 +239,13 @@ HANDLERS = [
 ]
 
 FOOTPRINT = [
-    Scene("footprint", "An idle worker", footprint.idle_worker, (TWOPOOL,), (AIO_PIKA, DRAMATIQ)),
+    Scene(
+        "footprint",
+        "An idle worker",
+        footprint.idle_worker,
+        (TWOPOOL, RELEASED),
+        (AIO_PIKA, DRAMATIQ),
+    ),
     Scene("help", "`--help`", footprint.help_text, (TWOPOOL,), (DRAMATIQ, CELERY, TASKIQ)),
 ]
 
@@ -235,7 +269,7 @@ VARIATIONS = [
 
 def _command(name: str, line: str, removes: float = 0) -> list[Scene]:
     """The first release has no `waiting`. The second scene has ten times as many messages."""
-    cast = (TWOPOOL, commands.RELEASED) if line.startswith("parked") else (TWOPOOL,)
+    cast = (TWOPOOL, RELEASED) if line.startswith("parked") else (TWOPOOL,)
     measure = partial(commands.command, line=line, removes=removes)
     title = f"`twopool {line}`, from start to exit"
     return [

@@ -13,6 +13,7 @@ LABELS = {  # the first that a scene has is its main figure
     "others": "other runs/s",
     "memory": "memory, MB",
     "idle_cpu": "CPU, %",
+    "ready": "ms to its first run",
     "answer": "ms",
 }
 

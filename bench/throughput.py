@@ -3,7 +3,6 @@
 import time
 
 from bench.job import Letter
-from bench.probe import FAILED
 from bench.results import Figures
 from bench.trial import Reading, Trial
 
@@ -26,6 +25,8 @@ def _finish(trial: Trial, first: Reading, count: int, cut_off: float) -> Figures
     figures = between(first, trial.read()) | {"messages": count, "cut_off": not finished}
     if finished:
         trial.verify_empty()
+        if trial.done != count:
+            raise trial.failure(f"it handled {trial.done} of {count} messages")
     return figures
 
 
@@ -43,7 +44,7 @@ def retry(trial: Trial, counts: dict[str, int]) -> Figures:
     count = int(counts.get(trial.entrant.name, RETRIED) * trial.scale)
     trial.fill(trial.capture(Letter("fail-once")), count)
     trial.start_worker()
-    trial.expect("the first failure", lambda: trial.probe.cells[FAILED])
+    trial.expect("the first failure", lambda: trial.failed)
     return _finish(trial, trial.read(), count, cut_off=8 + count / 2000)
 
 

@@ -1,5 +1,6 @@
 """One measurement of one contestant, on a vhost and in a folder of its own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,27 +8,26 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 from urllib.request import urlopen
 
 import psutil
 
-from bench.arena import Arena, Link
+from bench.arena import ROOT, Arena, Link
 from bench.bare import BareClient, Sample
 from bench.entrants import Entrant
 from bench.job import KEY, SENT, SERIAL, Job, Letter
-from bench.probe import DONE, Probe
+from bench.probe import DONE, FAILED, Probe
 from tests.support.redis_server import RedisServer
 from twopool.devbroker.processes import LOOPBACK, reserved_port, scratch_folder
 from twopool.process_group import process_group
 
-ROOT = Path(__file__).parents[1]
 PATIENCE = 60
 POLL_SECONDS = 0.005
 SCRAPE_SECONDS = 0.25
 LAST_ACK_SECONDS = 3
+QUIET_SECONDS = 0.35  # twopool may hold acks for 0.25 s while it changes its prefetch
 FRESH_PER_SECOND = 100
 DISTINCT_KEYS = 100
 
@@ -59,7 +59,8 @@ class Trial:
         url = stack.enter_context(arena.node.vhost())
         self._vhost = url.rpartition("/")[2]
         self.client = stack.enter_context(closing(BareClient(url)))
-        self.probe = stack.enter_context(closing(Probe(str(self._folder))))
+        self.probe = Probe(str(self._folder))
+        self.source = arena.released() if entrant.is_released else ROOT
         self.job = replace(
             job,
             url=arena.through(link, url, stack),
@@ -80,7 +81,8 @@ class Trial:
 
     def _launch(self, *arguments: str) -> subprocess.Popen[bytes]:
         inherited = {key: text for key, text in os.environ.items() if "TWOPOOL_" not in key}
-        own = {"PYTHONPATH": str(ROOT), "SSL_CERT_FILE": str(self._arena.authority)}
+        path = os.pathsep.join(map(str, (self.source, ROOT)))
+        own = {"PYTHONPATH": path, "SSL_CERT_FILE": str(self._arena.authority)}
         command = [sys.executable, "-m", "bench.contestants", self.entrant.module, *arguments]
         env = inherited | own | self.job.environment()
         with (self._folder / "output").open("ab") as output:
@@ -95,7 +97,7 @@ class Trial:
 
     def capture(self, letter: Letter) -> list[Sample]:
         """Have the contestant's own client send one message a route, and take them back."""
-        if self._launch("sample", letter.do, letter.lane).wait(PATIENCE):
+        if self._launch("sample", json.dumps(astuple(letter))).wait(PATIENCE):
             raise self.failure("its client failed")
         taken = map(self.client.take, self._queues())
         samples = [sample for sample in taken if sample]
@@ -167,7 +169,7 @@ class Trial:
 
     def _has_gone_quiet(self) -> bool:
         before = self.read()
-        time.sleep(0.2)
+        time.sleep(QUIET_SECONDS)
         return self.read().cpu - before.cpu < 0.015
 
     def _count_once_released(self, queue: str) -> int:
@@ -176,7 +178,11 @@ class Trial:
 
     @property
     def done(self) -> int:
-        return self.probe.cells[DONE]
+        return self.probe.total(DONE)
+
+    @property
+    def failed(self) -> int:
+        return self.probe.total(FAILED)
 
     def _processes(self) -> list[psutil.Process]:
         parents = [psutil.Process(process.pid) for process in self._started]
@@ -188,7 +194,9 @@ class Trial:
         return Reading(now, done, *cpu)
 
     def megabytes(self) -> float:
-        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+        """Proportional set size. macOS has none, so there it is the pages that are not shared."""
+        sizes = [process.memory_full_info() for process in self._processes()]
+        return sum(getattr(size, "pss", size.uss) for size in sizes) / 1e6
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 
 from bench.bare import Sample
 from bench.job import Letter
-from bench.probe import FAILED, OUTAGE
+from bench.probe import OUTAGE
 from bench.results import Figures
 from bench.trial import Trial
 
@@ -30,10 +30,10 @@ def of(trial: Trial, sent: list[int]) -> Figures:
 
 def _measure(trial: Trial, fresh: Sample) -> Figures:
     """The other runs show that the backlog was really at work meanwhile."""
-    cells, seconds = trial.probe.cells, SECONDS * trial.scale
-    before = trial.done + cells[FAILED] - len(trial.probe.starts())
+    seconds = SECONDS * trial.scale
+    before = trial.done + trial.failed - len(trial.probe.starts())
     sent = trial.stream(fresh, seconds)
-    others = trial.done + cells[FAILED] - len(trial.probe.starts()) - before
+    others = trial.done + trial.failed - len(trial.probe.starts()) - before
     return {"others": max(others, 0) / seconds, "memory": trial.megabytes()} | of(trial, sent)
 
 
@@ -55,7 +55,7 @@ def backlog(trial: Trial, letter: Letter, count: int = BACKLOG) -> Figures:
     [fresh] = trial.capture(TIMED)
     trial.fill(trial.capture(letter), int(count * trial.scale))
     trial.start_worker()
-    trial.expect("the first failure", lambda: trial.probe.cells[FAILED])
+    trial.expect("the first failure", lambda: trial.failed)
     trial.await_consumer(fresh)
     trial.stream(fresh, trial.job.delay + 0.2)  # until the first failures are back
     return _measure(trial, fresh)
@@ -84,9 +84,9 @@ def outage(trial: Trial) -> Figures:
     """Only messages sent in the second after the first success count."""
     [fresh] = trial.capture(TIMED)
     _warm_up(trial, fresh)
-    trial.probe.cells[OUTAGE] = 1
+    trial.probe.shared[OUTAGE] = 1
     trial.stream(fresh, SECONDS)
-    trial.probe.cells[OUTAGE] = 0
+    trial.probe.shared[OUTAGE] = 0
     repaired = time.monotonic_ns()
     sent = trial.stream(fresh, trial.job.timeout + 1.2)
     starts = [start for start in trial.probe.starts().values() if start > repaired]

@@ -9,11 +9,10 @@ from bench.probe import DONE, FAILED, OUTAGE, Probe
 
 IN_FLIGHT = 250
 HANG_SECONDS = 3600
+BURN_SECONDS = 0.2
 
 job = Job.from_environment()
 probe = Probe(job.folder)
-cells = probe.cells
-_failed_once: set[str] = set()
 
 
 class DownstreamError(Exception):
@@ -22,7 +21,7 @@ class DownstreamError(Exception):
 
 def _begin(data: Payload) -> tuple[float, bool]:
     """How long this run takes, and whether it then succeeds."""
-    if cells[OUTAGE]:
+    if probe.shared[OUTAGE]:
         return job.timeout + 0.01, False
     match data["do"]:
         case "timed":
@@ -32,16 +31,20 @@ def _begin(data: Payload) -> tuple[float, bool]:
         case "fail-at-once":
             return 0, False
         case "fail-once":
-            again = data["id"] in _failed_once
-            _failed_once.add(data["id"])
-            return 0, again
+            again, probe.has_failed[int(data["id"])] = probe.has_failed[int(data["id"])], 1
+            return 0, bool(again)
+        case "burn":
+            until = time.thread_time() + BURN_SECONDS
+            while time.thread_time() < until:
+                sum(range(1000))
+            return 0, False
         case "hang":
             return HANG_SECONDS, False
     return job.work_seconds, True
 
 
 def _end(succeeds: bool) -> None:
-    cells[DONE if succeeds else FAILED] += 1
+    probe.cells[DONE if succeeds else FAILED] += 1
     if not succeeds:
         raise DownstreamError("the downstream is broken")
 
@@ -61,11 +64,11 @@ async def _scripted_async(data: Payload) -> None:
 
 
 def _empty(data: object) -> None:
-    cells[DONE] += 1
+    probe.cells[DONE] += 1
 
 
 async def _empty_async(data: object) -> None:
-    cells[DONE] += 1
+    probe.cells[DONE] += 1
 
 
 handle = _scripted if job.handler == "scripted" else _empty
@@ -76,7 +79,7 @@ def keep_publishing(send: Callable[[Payload], object]) -> None:
     data = payload(job.size)
     while True:
         send(data)
-        cells[DONE] += 1
+        probe.cells[DONE] += 1
 
 
 async def keep_publishing_async(send: Callable[[Payload], Awaitable[object]]) -> None:
@@ -85,6 +88,6 @@ async def keep_publishing_async(send: Callable[[Payload], Awaitable[object]]) ->
     async def one_after_another() -> None:
         while True:
             await send(data)
-            cells[DONE] += 1
+            probe.cells[DONE] += 1
 
     await asyncio.gather(*(one_after_another() for _ in range(IN_FLIGHT)))

@@ -1,6 +1,7 @@
-"""`python -m bench.contestants MODULE work POOL | sample DO LANE | publish`"""
+"""`python -m bench.contestants MODULE work POOL | sample LETTER | publish`"""
 
 import importlib
+import json
 import sys
 from typing import Any
 
@@ -9,5 +10,5 @@ from bench.job import Letter
 name, action = sys.argv[1:3]
 arguments: list[Any] = sys.argv[3:]
 if action == "sample":
-    arguments = [Letter(*arguments)]
+    arguments = [Letter(*json.loads(arguments[0]))]
 getattr(importlib.import_module(f"bench.contestants.{name}"), action)(*arguments)

@@ -8,7 +8,7 @@ from bench.bare import BareClient, Sample
 from bench.contestants import recipe
 from bench.job import Letter, encode, payload
 from bench.probe import DONE, FAILED
-from bench.work import IN_FLIGHT, cells, job
+from bench.work import IN_FLIGHT, job, probe
 from twopool.clock import Clock
 from twopool.publisher.draft import Draft
 from twopool.topology.names import Names
@@ -18,6 +18,7 @@ QUEUE = "bare"
 QUORUM = {"x-queue-type": "quorum"}
 PERSISTENT = b"\x10\x00\x02"
 
+cells = probe.cells
 client = BareClient(job.url)
 retries = job.handler == "scripted"
 for name, arguments in (recipe.queues(QUEUE) if retries else {QUEUE: QUORUM}).items():

@@ -56,10 +56,12 @@ def work(pool: str) -> None:
     kind, slots = (
         ("gevent", job.slots_of(pool) or 100) if job.handler == "scripted" else ("solo", 1)
     )
+    if job.prefork:
+        kind, slots = "prefork", job.slots or 1
     options = [
         f"--pool={kind}",
         f"--concurrency={slots}",
-        f"--prefetch-multiplier={job.prefetch(pool) // slots}",
+        f"--prefetch-multiplier={(1000 if job.prefork else job.prefetch(pool)) // slots}",
         f"--queues={SECOND if pool == 'secondary' else ','.join(job.route_names)}",
         f"--hostname={pool}",
         "--without-gossip",
