@@ -106,7 +106,8 @@ class Trial:
         return samples
 
     def _queues(self) -> list[str]:
-        return [queue["name"] for queue in self._arena.node.api("GET", "queues", self._vhost)]
+        listed = self._arena.node.api("GET", "queues", self._vhost)
+        return [queue["name"] for queue in listed if not queue["exclusive"]]
 
     def fill(self, samples: list[Sample], count: int) -> None:
         """Replay the samples in turn, each time with a new id."""
