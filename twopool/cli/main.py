@@ -20,6 +20,7 @@ COMMANDS = {
     "status": "Show depth, consumers and waiting messages.",
     "parked": "List, show, replay, export or purge parked messages.",
     "waiting": "List, show, run or purge retries and scheduled messages.",
+    "console": "Show and do all of this in a browser.",
     "analyze": "Measure redundant work and recommend settings.",
     "export": "Print the topology for other tools.",
     "schema": "Print a JSON Schema of twopool.toml, for editors.",

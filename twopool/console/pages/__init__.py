@@ -1,0 +1,1 @@
+"""A module for each part of the console. Its `ROUTES` are the addresses that it answers."""

@@ -1,0 +1,2 @@
+// It loads before the page is drawn, so that the chosen theme never flashes.
+document.documentElement.dataset.theme = localStorage.getItem("twopool-theme") ?? "";

@@ -1,0 +1,182 @@
+"""Depths, rates and waits over the last hour, from one reading after another."""
+
+import math
+from array import array
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from twopool.headers import QueueRole
+from twopool.observe.histogram import SECONDS
+from twopool.observe.report import METRICS, Series
+from twopool.operate.status import QueueStatus, Status
+from twopool.operate.waiting.shares import Flow, Shares
+
+KEPT_SECONDS = 3600
+SMOOTHING = 3  # a rate or a wait is taken over this many steps
+ALL = "*"  # all routes together
+
+NAN = math.nan
+
+# By route, then by "NAME POOL" or "NAME POOL LABEL".
+Counts = dict[str, dict[str, list[float]]]
+
+
+class Point(NamedTuple):
+    """A route at one moment. Rates are a second, times are seconds, and NaN is unknown."""
+
+    primary: float = NAN
+    waiting: float = NAN
+    secondary: float = NAN
+    parked: float = NAN
+    median_wait: float = NAN  # of fresh messages
+    p99_wait: float = NAN
+    primary_runs: float = NAN
+    secondary_runs: float = NAN
+    succeeded: float = NAN
+    retried: float = NAN
+    parks: float = NAN
+    folded: float = NAN
+    run_time: float = NAN
+
+    @property
+    def backlog(self) -> float:
+        return self.secondary + (0 if math.isnan(self.waiting) else self.waiting)
+
+    @property
+    def runs(self) -> float:
+        return self.primary_runs + self.secondary_runs
+
+
+class History:
+    """Counters are compared worker by worker, so one that joins or leaves makes no spike."""
+
+    def __init__(self, routes: Iterable[str]) -> None:
+        self.times: deque[float] = deque()
+        self._points: dict[str, deque[array[float]]] = {name: deque() for name in (*routes, ALL)}
+        self.shares = Shares(name for name in self._points if name != ALL)
+        self._steps: deque[tuple[float, Counts]] = deque(maxlen=SMOOTHING)
+        self._workers: Mapping[str, Series] = {}
+        self._status: Status | None = None
+
+    def latest(self, route: str = ALL) -> Point:
+        points = self._points[route]
+        return Point(*points[-1]) if points else Point()
+
+    def last(self, count: int, route: str = ALL) -> list[Point]:
+        return [Point(*each) for each in islice(reversed(self._points[route]), count)][::-1]
+
+    def add(self, at: float, status: Status, workers: Mapping[str, Series] | None) -> None:
+        """`workers` has each worker's series by its id, and is None if they cannot be asked."""
+        counts = _increase(self._workers, workers or {})
+        is_comparable = workers == {} or not self._workers.keys().isdisjoint(workers or ())
+        if self._status is not None and is_comparable and at > self.times[-1]:
+            self._steps.append((at - self.times[-1], counts))
+        else:
+            self._steps.clear()
+        flows = {name: self._flow(name, status, counts.get(name, {})) for name in status.routes}
+        waiting = self.shares.advance(status.ladder, flows)
+        points = {
+            name: self._rates(name)._replace(
+                primary=_depth(queues[QueueRole.PRIMARY]),
+                waiting=waiting[name],
+                secondary=_depth(queues[QueueRole.SECONDARY]),
+                parked=_depth(queues[QueueRole.PARKED]),
+            )
+            for name, queues in status.routes.items()
+        }
+        depths = (sum(filter(math.isfinite, (p[i] for p in points.values()))) for i in (0, 2, 3))
+        totals = dict(zip(("primary", "secondary", "parked"), depths, strict=True))
+        self._append(at, points | {ALL: self._rates(ALL)._replace(waiting=status.ladder, **totals)})
+        self._workers, self._status = workers or {}, status
+
+    def add_gap(self, at: float) -> None:
+        """Nothing is known of this moment, and no rate spans it."""
+        self._append(at, {})
+        self._workers, self._status = {}, None
+
+    def _append(self, at: float, points: Mapping[str, Point]) -> None:
+        self.times.append(at)
+        for name, kept in self._points.items():
+            kept.append(array("d", points.get(name, Point())))
+        while self.times[0] < at - KEPT_SECONDS:
+            self.times.popleft()
+            for kept in self._points.values():
+                kept.popleft()
+
+    def _flow(self, route: str, status: Status, counts: dict[str, list[float]]) -> Flow:
+        def ended(pool: str, *outcomes: str) -> float:
+            return sum(counts.get(f"messages {pool} {each}", [0])[0] for each in outcomes)
+
+        before, now = (
+            each.routes[route][QueueRole.SECONDARY].ready or 0
+            for each in (self._status or status, status)
+        )
+        return Flow(
+            failed=ended("primary", "retried", "scheduled", "demoted"),
+            finished=ended("secondary", "succeeded", "folded", "parked", "suspected"),
+            growth=now - before,
+        )
+
+    def _rates(self, route: str) -> Point:
+        if not self._steps:
+            return Point()
+        seconds = sum(length for length, _ in self._steps)
+        counts: dict[str, list[float]] = {}
+        for _, step in self._steps:
+            for key, values in step.get(route, {}).items():
+                _add(counts, key, values)
+
+        def rate(*keys: str) -> float:
+            return sum(counts[key][0] for key in keys if key in counts) / seconds
+
+        def outcome(name: str) -> float:
+            return rate(f"messages primary {name}", f"messages secondary {name}")
+
+        waits = counts.get("wait_seconds primary", [0])[:-1]
+        *runs, run_seconds = counts.get("handler_seconds primary", [0])
+        return Point(
+            median_wait=quantile(waits, 0.5),
+            p99_wait=quantile(waits, 0.99),
+            primary_runs=rate("runs primary"),
+            secondary_runs=rate("runs secondary"),
+            succeeded=outcome("succeeded"),
+            retried=outcome("retried"),
+            parks=outcome("parked"),
+            folded=outcome("folded"),
+            run_time=run_seconds / sum(runs) if any(runs) else NAN,
+        )
+
+
+def quantile(buckets: list[float], share: float) -> float:
+    """As Prometheus reads a histogram: the values are spread evenly within a bucket."""
+    rank = share * sum(buckets)
+    for count, low, high in zip(buckets, (0, *SECONDS), (*SECONDS, SECONDS[-1]), strict=False):
+        if count and rank <= count:
+            return low + (high - low) * rank / count
+        rank -= count
+    return NAN
+
+
+def _depth(queue: QueueStatus) -> float:
+    return NAN if queue.ready is None else queue.ready
+
+
+def _add(counts: dict[str, list[float]], key: str, values: list[float]) -> None:
+    counts[key] = [a + b for a, b in zip_longest(counts.get(key, ()), values, fillvalue=0)]
+
+
+def _increase(before: Mapping[str, Series], after: Mapping[str, Series]) -> Counts:
+    counts: Counts = {}
+    for worker in before.keys() & after.keys():
+        for key, values in after[worker].items():
+            if (old := before[worker].get(key, [])) == values:
+                continue
+            name, *labels = key.split()
+            metric = METRICS.get(name)  # a newer worker may have more
+            if metric and metric.type != "gauge" and metric.labels[:1] == ("route",):
+                rise = [max(a - b, 0) for a, b in zip_longest(values, old, fillvalue=0)]
+                for route in (labels[0], ALL):
+                    _add(counts.setdefault(route, {}), " ".join([name, *labels[1:]]), rise)
+    return counts
