@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, Never, TypedDict, TypeVar, Unpack
 
+from twopool.celery_format import dispatch
+from twopool.celery_format.task import Task, refuse_options
 from twopool.config import Config, load_config
 from twopool.config.section import suggest
 from twopool.errors import ConfigError, seconds
@@ -45,31 +47,36 @@ class Router:
     """Handlers that live in another module than the app."""
 
     def __init__(self) -> None:
-        self._handlers: list[tuple[str, Handler]] = []
+        self._handlers: list[tuple[str, Handler | Task]] = []
         self._routers: list[Router] = []
 
     def handler(self, route: str, *, key: KeyFunction | None = None) -> Callable[[F], F]:
         """Run a function on each message. `key` says which messages are copies of each other."""
-        return self._register(route, batch=False, key=key)
+        return self._register(route, partial(Handler, key=key))
 
     def batch(self, route: str, *, key: KeyFunction | None = None) -> Callable[[F], F]:
         """Run a function on each list of messages that the route's buffer gathers."""
-        return self._register(route, batch=True, key=key)
+        return self._register(route, partial(Handler, batch=True, key=key))
+
+    def task(self, route: str, *, name: str | None = None, **options: Never) -> Callable[[F], F]:
+        """Run Celery's calls of `name` as `function(*args, **kwargs)`. A route may have many."""
+        refuse_options(options)
+        return self._register(route, partial(Task, given_name=name))
 
     def include(self, router: "Router") -> None:
         self._routers.append(router)
 
-    def _register(self, route: str, *, batch: bool, key: KeyFunction | None) -> Callable[[F], F]:
+    def _register(self, route: str, make: Callable[[F], Handler | Task]) -> Callable[[F], F]:
         if not isinstance(route, str):
             raise ConfigError('the decorator needs a route\'s name, as in @app.handler("emails")')
 
         def register(function: F) -> F:
-            self._handlers.append((route, Handler(function, batch, key)))
+            self._handlers.append((route, make(function)))
             return function
 
         return register
 
-    def _all_handlers(self) -> list[tuple[str, Handler]]:
+    def _all_handlers(self) -> list[tuple[str, Handler | Task]]:
         return self._handlers + [each for r in self._routers for each in r._all_handlers()]
 
 
@@ -163,18 +170,33 @@ class App(Router, Publisher):
         for hook in self._park_hooks:
             check_hook(hook)
         handlers: dict[str, Handler] = {}
+        tasks: dict[str, list[Task]] = {}
         for name, handler in self._all_handlers():
-            if name not in self.config.routes:
-                known = suggest(name, self.config.routes)
-                raise ConfigError(f"{handler.name} handles {name!r}, which is no route; {known}")
+            self._check_route(name, handler)
+            if isinstance(handler, Task):
+                tasks.setdefault(name, []).append(handler)
+                continue
             if handlers.setdefault(name, handler) != handler:
                 both = f"{handlers[name].name} and {handler.name}"
                 raise ConfigError(f"route {name} has two handlers: {both}")
             if handler.key and not dedup.folds(self.config.routes[name]):
                 raise ConfigError(f"{handler.name} has a key, but route {name} has no `dedup`")
+        for name, of_route in tasks.items():
+            handlers[name] = dispatch.handler_of(of_route, self.config, name)
         for name in config.routes.keys() - handlers.keys():
             raise ConfigError(f"route {name} has no handler: add one, or leave it out with --route")
         return handlers
+
+    def _check_route(self, name: str, handler: Handler | Task) -> None:
+        if name not in self.config.routes:
+            known = suggest(name, self.config.routes)
+            raise ConfigError(f"{handler.name} handles {name!r}, which is no route; {known}")
+        takes_tasks, setting = self.config.routes[name].format == "celery", 'format = "celery"'
+        if isinstance(handler, Task) and not takes_tasks:
+            raise ConfigError(f"{handler.name} is a task, so route {name} needs {setting}")
+        if isinstance(handler, Handler) and takes_tasks:
+            advice = "which runs one call at a time: register it with @app.task"
+            raise ConfigError(f"{handler.name} handles route {name}, of {setting}, {advice}")
 
 
 async def _serve(worker: Worker, address: Address | None) -> None:

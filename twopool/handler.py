@@ -36,10 +36,11 @@ class Handler:
     function: Callable[[Any], object]
     batch: bool = False
     key: KeyFunction | None = None
+    label: str | None = None  # for a function that is not the user's own
 
     @property
     def name(self) -> str:
-        return signature.name_of(self.function)
+        return self.label or signature.name_of(self.function)
 
     @property
     def is_async(self) -> bool:

@@ -29,20 +29,38 @@ def check_callable(function: Any, argument: str) -> None:
 
     A decorator may drive a generator or supply arguments, so only a run can judge what it wraps.
     """
-    name = name_of(function)
+    check_runs(function)
+    try:
+        of(function, follow_wrapped=False).bind(None)
+    except TypeError as error:
+        problem = f"must take one argument, {argument}: {error}"
+        raise ConfigError(f"{name_of(function)} {problem}") from None
+
+
+def check_runs(function: object) -> None:
     if not callable(function):
         raise ConfigError(f"a {type(function).__name__} is not a function")
     called = _layers(function, decorated=False)[-1]
     if inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called):
-        raise ConfigError(f"{name} has a `yield`, so calling it would run nothing")
+        raise ConfigError(f"{name_of(function)} has a `yield`, so calling it would run nothing")
+
+
+def of(function: Callable[..., object], *, follow_wrapped: bool = True) -> inspect.Signature:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(None)
-    except TypeError as error:
-        raise ConfigError(f"{name} must take one argument, {argument}: {error}") from None
+        return inspect.signature(function, follow_wrapped=follow_wrapped)
     except ValueError:  # some built-ins have no signature
-        pass
+        return inspect.signature(lambda *args, **kwargs: None)
     except NameError as error:
-        raise ConfigError(f"{name}: cannot resolve its annotations: {error}") from None
+        raise ConfigError(f"{name_of(function)}: cannot resolve its annotations: {error}") from None
+
+
+def hints(function: Callable[..., object]) -> list[tuple[inspect.Parameter, Any]]:
+    """Each parameter with its bare type, or with the error that looking that up raised.
+
+    A hint may name a type that is imported only for type checkers.
+    """
+    names = getattr(_layers(function)[-1], "__globals__", {})
+    return [(each, _resolve(each.annotation, names)) for each in of(function).parameters.values()]
 
 
 def refuse_class(function: object) -> None:
@@ -53,23 +71,15 @@ def refuse_class(function: object) -> None:
 
 def body_type(function: Callable[..., object], *, batch: bool) -> Any:
     """The `T` of a handler's `Message[T]`. It is `Any` where none is declared."""
-    name, layers = name_of(function), _layers(function)
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        return Any
-    except NameError as error:
-        raise ConfigError(f"{name}: cannot resolve its annotations: {error}") from None
-    if not any(hasattr(layer, "__wrapped__") for layer in layers):
-        del parameters[1:]  # only a decorator can pass the message in another place
-    # A parameter that a decorator fills may name a type that is imported only for type checkers.
-    names = getattr(layers[-1], "__globals__", {})
-    annotations = [_resolve(parameter.annotation, names) for parameter in parameters]
+    name, hinted = name_of(function), hints(function)
+    if not any(hasattr(layer, "__wrapped__") for layer in _layers(function)):
+        del hinted[1:]  # only a decorator can pass the message in another place
+    annotations = [annotation for _, annotation in hinted]
     for annotation in annotations:
         if (found := _declared_body(annotation, batch)) is not None:
             return found
-    for parameter, annotation in zip(parameters, annotations, strict=True):
-        is_message = parameter is parameters[0] or "Message" in str(parameter.annotation)
+    for parameter, annotation in hinted:
+        is_message = parameter is hinted[0][0] or "Message" in str(parameter.annotation)
         if isinstance(annotation, Exception) and is_message:
             advice = "define or import it at the top of the module, outside `if TYPE_CHECKING`"
             raise ConfigError(f"{name}: cannot resolve its annotations: {annotation}; {advice}")

@@ -1,11 +1,12 @@
 """Undoing the compression and the charset that a message's properties declare."""
 
 import codecs
+import re
 import zlib
 from contextlib import suppress
 from email.message import Message as MimeHeaders
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from twopool.errors import InvalidBody
 
@@ -19,6 +20,13 @@ _HAS_TYPE, _HAS_ENCODING = 0x80, 0x40
 _SEMICOLON = ord(";")
 
 _COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate"}
+# Celery's library names it in a header. What it calls gzip is zlib's format.
+KOMBU_COMPRESSIONS = {
+    "application/x-gzip": "deflate",
+    "application/x-bz2": "bzip2",
+    "application/x-lzma": "lzma",
+}
+_kombu_header = re.compile(rb"\x0bcompressionS\0\0\0.(application/x-(?:gzip|bz2|lzma))").search
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _READ_AS_UTF8 = ("utf-8", "utf-8-sig", "ascii")
 # Python's own codecs, which are no charsets. The first two take quadratic time.
@@ -47,7 +55,10 @@ def declared(properties: bytes) -> Content:
         at = 3 + len(content_type)
     if flags & _HAS_ENCODING:
         encoding = properties[at + 1 : at + 1 + int.from_bytes(properties[at : at + 1])]
-    return content_of(content_type, encoding)
+    content = content_of(content_type, encoding)
+    if encoding and not content.compression and (header := _kombu_header(properties)):
+        return content._replace(compression=KOMBU_COMPRESSIONS[header[1].decode()])
+    return content
 
 
 @lru_cache(maxsize=256)
@@ -67,7 +78,7 @@ def as_utf8(body: bytes, properties: bytes) -> bytes:
     if properties[0] & _HAS_ENCODING or _SEMICOLON in properties:  # spares most bodies a call
         compression, charset = declared(properties)
         if compression:
-            body = _inflate(body, compression)
+            body = inflate(body, compression)
         if charset:
             body = _transcode(body, charset)
     return body.removeprefix(codecs.BOM_UTF8)
@@ -82,21 +93,34 @@ def _codec(charset: str) -> str | None:
     return None if name in _NOT_CHARSETS else name
 
 
-def _inflate(body: bytes, compression: str) -> bytes:
+def inflate(body: bytes, compression: str) -> bytes:
     """A body may be several streams in a row. `gzip` would take seconds over a million of them."""
     parts, room = [], LARGEST_INFLATED
     for _ in range(MOST_STREAMS):
-        stream = zlib.decompressobj(_WINDOW_BITS[compression])
-        with suppress(zlib.error):
+        stream, corrupt = _decompressor(compression)
+        with suppress(corrupt):
             parts.append(stream.decompress(body, room + 1))
             room -= len(parts[-1])
         if room < 0:
             raise InvalidBody(f"the body inflates past the limit of {LARGEST_INFLATED >> 20} MiB")
         if not stream.eof:
-            raise InvalidBody(f"the body is not {compression}, as its content_encoding says")
+            raise InvalidBody(f"the body is not {compression}, as the message declares")
         if not (body := stream.unused_data):
             return b"".join(parts)
     raise InvalidBody(f"the body has more than {MOST_STREAMS} {compression} streams")
+
+
+def _decompressor(compression: str) -> tuple[Any, type[Exception]]:
+    """With its error. A Python may be built without the last two modules."""
+    if compression in _WINDOW_BITS:
+        return zlib.decompressobj(_WINDOW_BITS[compression]), zlib.error
+    if compression == "bzip2":
+        import bz2
+
+        return bz2.BZ2Decompressor(), OSError
+    import lzma
+
+    return lzma.LZMADecompressor(memlimit=2 * LARGEST_INFLATED), lzma.LZMAError
 
 
 def _transcode(body: bytes, charset: str) -> bytes:

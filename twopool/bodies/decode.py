@@ -65,7 +65,7 @@ def decoder_for(body_type: Any) -> Decoder:
                 return validate_large(text)
             return validate_parsed(text)
         except ValidationError as error:
-            faults = _name_faults(error)
+            faults = name_faults(error)
         raise InvalidBody(f"the body is not a valid {title}: {faults}")
 
     return decode
@@ -127,7 +127,7 @@ def _accept_parsed_json(node: Node) -> Node:
     return node | {"strict": False} if node["type"] in _NOT_IN_JSON else node
 
 
-def _name_faults(error: ValidationError) -> str:
+def name_faults(error: ValidationError) -> str:
     """Fields and rules only: pydantic's own texts may quote the values."""
     if error.error_count() > _MOST_FAULTS_READ:
         return f"{error.error_count():,} fields are unknown or wrong"

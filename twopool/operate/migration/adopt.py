@@ -2,12 +2,18 @@
 
 import asyncio
 import json
+from functools import partial
 
 from twopool.broker import admin
 from twopool.broker.port import Binding, Queue
+from twopool.celery_format.headers import note_task
+from twopool.clock import Clock
 from twopool.errors import ConfigError
 from twopool.operate.live import LiveNamespace
+from twopool.operate.reading.scan import Copy
+from twopool.policy import moves
 from twopool.topology import plan
+from twopool.wire.frames import Delivery
 
 
 async def check_adoption(live: LiveNamespace, queue: str, route: str) -> None:
@@ -31,9 +37,18 @@ async def adopt(live: LiveNamespace, queue: str, route: str) -> int:
     for binding in bindings:
         live.progress.step(f"unbinding {queue} from {binding.exchange}")
         await admin.unbind(live.session, binding)
-    destination = live.secondary(route)
+    copy = partial(_copy, live, route)
     # The second pass takes what was still on its way in during the first.
-    return sum([await live.move(queue, lambda _: destination) for _ in range(2)])
+    return sum([await live.replace(queue, copy) for _ in range(2)])
+
+
+def _copy(live: LiveNamespace, route: str, delivery: Delivery) -> Copy:
+    """For the secondary pool. One that is not due yet, such as a Celery task, waits until it is."""
+    envelope = live.open(delivery, route)
+    note_task(envelope)
+    move = moves.schedule(envelope.headers, Clock().unix_ms())
+    exchange, key, levels = live.names.target(route, move.role, move.delay_ms)
+    return Copy(exchange, key, *envelope.seal(move.headers, levels))
 
 
 def _check_bindings(live: LiveNamespace, route: str, bindings: list[Binding]) -> None:
