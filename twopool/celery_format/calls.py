@@ -57,8 +57,8 @@ def read_call(message: Message[Any]) -> TaskCall:
             _check_named_call(name, args, kwargs, options)
         case _:
             raise InvalidBody("the message is not a Celery task")
-    for option, problem in _FOLLOWERS.items() if options else ():
-        if options.get(option):
+    for option, problem in _FOLLOWERS.items():
+        if options and options.get(option):
             raise InvalidBody(f"task {name} {problem}, which twopool would not continue")
     return TaskCall(name, args, kwargs)
 

@@ -20,8 +20,9 @@ def note_task(envelope: Envelope) -> None:
     sent, own = dict(envelope.properties.headers), envelope.headers
     if b"task" not in sent:
         return
-    if (task_id := sent.get(b"id", _VOID))[:1] == b"S" and 0 < len(task_id[5:]) <= 255:
-        envelope.properties.fields.setdefault("message_id", task_id[5:])
+    fields, task_id = envelope.properties.fields, sent.get(b"id", _VOID)
+    if not fields.get("message_id") and task_id[:1] == b"S" and len(task_id[5:]) <= 255:
+        fields["message_id"] = task_id[5:]
     if own.replayed is not None:  # an operator has overruled its times
         return
     with suppress(InvalidBody):  # reading the call fails in the same way, and parks it
