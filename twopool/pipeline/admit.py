@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
+from twopool.celery_format.headers import note_task
 from twopool.clock import Clock
 from twopool.envelope import Envelope, is_plain
 from twopool.headers import QueueRole
@@ -52,6 +53,7 @@ class Admission:
         self._is_draining = False
         self._primary_queue = spec.names.queue(spec.name, QueueRole.PRIMARY)
         self._warnings = LogLimit(log)
+        self._has_tasks = spec.route.format == "celery"  # their times are in Celery's headers
 
     def add(self, jobs: list[Job]) -> None:
         self._inbox.extend(jobs)
@@ -72,7 +74,8 @@ class Admission:
         while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
             take = self._inbox.popleft
             jobs = [take() for _ in range(min(len(self._inbox), _BETWEEN_CHECKS))]
-            self._on_jobs([job for job in jobs if _is_fresh(job) or self._examine(job, True)])
+            is_fresh = (lambda _: False) if self._has_tasks else _is_fresh
+            self._on_jobs([job for job in jobs if is_fresh(job) or self._examine(job, True)])
         self._is_draining = bool(self._inbox)
         if self._inbox:
             self._budget.then(self._drain)
@@ -81,6 +84,8 @@ class Admission:
         if job.envelope is None:
             demotable = job.role is QueueRole.SECONDARY
             envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
+            if self._has_tasks:
+                note_task(envelope)
             demote_after = self._repair.demote_after[self._spec.name]
             envelope.headers = with_absolute_times(envelope, self._clock.unix_ms(), demote_after)
             job.envelope = envelope
