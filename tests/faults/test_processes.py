@@ -103,8 +103,9 @@ def test_a_killed_process_is_replaced_with_no_new_import_and_costs_no_attempt(
         "import socket; held = socket.socketpair()",
         "import sqlite3; held = sqlite3.connect('data'); held.execute('create table if not exists t (c)')",  # noqa: E501
         "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()",
+        "from ctypes import *; c = CDLL(None); c.pthread_create(byref(c_ulong()), None, c.pause, None)",  # noqa: E501
     ],
-    ids=["socket", "database", "thread"],
+    ids=["socket", "database", "thread", "native thread"],
 )
 def test_what_an_import_opens_or_starts_belongs_to_one_process(rig, write, resource):
     write(
@@ -121,18 +122,23 @@ def test_what_an_import_opens_or_starts_belongs_to_one_process(rig, write, resou
 
 
 LIFESPAN = """
-    import os
+    import asyncio, os
     from contextlib import asynccontextmanager
-    from tests.faults.subject import app
+    from tests.faults.subject import handle
+    from twopool import App
 
     @asynccontextmanager
     async def resources():
         if os.path.exists("broken"):
             raise ConnectionError("no database")
+        while os.path.exists("hanging"):
+            print("entering", flush=True)
+            await asyncio.sleep(600)
         yield
         print("left", file=open("lifespans", "a"))
 
-    app._lifespan = resources
+    app = App(lifespan=resources)
+    app.handler("work")(handle)
 """
 
 
@@ -154,6 +160,112 @@ def test_a_process_that_cannot_start_is_reported_and_tried_ever_less_often(rig, 
     eventually(lambda: rig.ledger.handled([waiting]) and probe.ready)
     assert worker.stop() == 0
     assert lines("lifespans") == ["left"] * 2
+
+
+def test_a_route_whose_own_processes_cannot_start_hands_its_messages_back(rig, write, probe):
+    write("fragile.py", LIFESPAN)
+    rig.configure("[routes.work]\nexecutor = 'process'")
+    worker = rig.worker("--http", probe.port, app="fragile:app")
+    write("broken", "")
+    waiting = rig.send()
+    worker.wait_for("It leaves its messages to other workers")
+    eventually(lambda: rig.client.count("lab.work.primary") == 1)
+    assert "cannot start" in probe.get("/readyz")[1]
+    os.remove("broken")
+    eventually(lambda: rig.ledger.handled([waiting]) and probe.ready)
+    assert rig.ledger.attempts(waiting) == [1]
+
+
+@pytest.fixture
+def impatient(write, monkeypatch):
+    """The worker's waits of half a minute are cut short."""
+    settings = """
+        from twopool.executors.processes import executors, process
+        executors.START_WAIT, process.ABSENT_FOR = 0, 1
+    """
+    write("sitecustomize.py", settings)
+    monkeypatch.setattr("tests.faults.rig.ROOT", f"{ROOT}:{Path.cwd()}")
+
+
+@pytest.mark.parametrize("executor", ["shared", "process"])
+def test_a_run_that_leaves_its_process_blocked_is_not_held_for_ever(
+    rig, ledger, write, impatient, executor
+):
+    handler = """
+        import asyncio, time
+
+        @app.handler("work")
+        async def handle(message):
+            asyncio.get_running_loop().call_soon(time.sleep, 600)
+    """
+    write("blocker.py", HEAD + textwrap.dedent(handler))
+    rig.configure(f"[routes.work]\nexecutor = '{executor}'\nretry = {{ attempts = 1 }}")
+    rig.worker(app="blocker:app")
+    id = rig.send()
+    rig.settle()
+    assert ledger.parked[id].header("twopool-reason") == "crashed"
+
+
+def test_a_process_that_hangs_as_it_starts_is_given_up_on(rig, write, impatient):
+    write("fragile.py", LIFESPAN)
+    rig.configure()
+    worker = rig.worker(app="fragile:app")
+    write("hanging", "")
+    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    worker.wait_for("entering")
+    os.remove("hanging")
+    rig.prove_working()
+    assert "did not enter its lifespan" in worker.output
+
+
+def test_ctrl_c_ends_a_worker_whose_lifespan_hangs(rig, write):
+    write("fragile.py", LIFESPAN)
+    write("hanging", "")
+    rig.configure()
+    worker = rig.start(app="fragile:app")
+    worker.wait_for("entering")
+    everyone = family(worker)
+    os.killpg(worker.pid, signal.SIGINT)
+    assert worker.wait() == 0
+    assert "Traceback" not in worker.output
+    eventually(lambda: all(map(is_gone, everyone)))
+
+
+def test_work_goes_on_without_the_template_and_ends_in_order_without_the_fork_server(rig):
+    rig.configure()
+    worker = rig.worker()
+    template = psutil.Process(rig.prove_working().pid).parent()
+    server = template.parent()
+    template.kill()
+    os.kill(first := rig.prove_working().pid, signal.SIGKILL)
+    second = rig.prove_working().pid
+    assert second != first
+
+    server.kill()
+    eventually(lambda: is_gone(server))
+    os.kill(second, signal.SIGKILL)
+    assert worker.wait() == 1
+    assert worker.output.endswith("the fork server has ended\n")
+
+
+def test_a_stop_does_not_wait_for_a_process_that_something_else_blocks(rig, write):
+    handler = """
+        import asyncio, time
+
+        def block():
+            print("blocking")
+            time.sleep(600)
+
+        @app.handler("work")
+        async def handle(message):
+            asyncio.get_running_loop().call_later(0.1, block)
+    """
+    write("blocker.py", HEAD + textwrap.dedent(handler))
+    rig.configure()
+    worker = rig.worker("--grace", "1h", app="blocker:app")
+    rig.send()
+    worker.wait_for("blocking")
+    assert worker.stop() == 0
 
 
 def test_a_lifespan_that_fails_at_the_start_ends_the_worker(rig, write):
@@ -257,7 +369,7 @@ def test_the_applications_own_metrics_and_hooks_come_from_every_process(rig, tea
     handler = """
         from prometheus_client import Counter, Gauge
         from twopool import Park
-        seen, pid = Counter("seen", "Runs.", ["pool"]), Gauge("pid", "Who.")
+        seen, pid = Counter("process_seen", "Runs.", ["pool"]), Gauge("pid", "Who.")
         app.on_park(lambda parked: print("hook heard", parked.reason, parked.message.data["id"], flush=True))
 
         @app.handler("work")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from twopool.bodies.decode import Decoder, decode_json
@@ -84,7 +85,8 @@ class Call:
             failures = dict.fromkeys(range(len(messages)), shared) | failures
             errors = dict.fromkeys(failures, error) | errors
         for index, each in errors.items():
-            self._log(messages[index], each, failures[index][0])
+            with suppress(Exception):  # the user's log filters may raise
+                self._log(messages[index], each, failures[index][0])
         for each in {id(each): each for each in errors.values()}.values():
             drop_tracebacks(each)
         return failures or None

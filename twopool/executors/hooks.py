@@ -37,6 +37,10 @@ class Parked:
 ParkHook = Callable[[Parked], object]
 
 
+def has_room(waiting: int, size: int) -> bool:
+    return waiting < MOST_WAITING and size < MOST_WAITING_BYTES
+
+
 class ParkHooks:
     """A bounded backlog of parked messages, and the task that tells the hooks of each."""
 
@@ -55,7 +59,7 @@ class ParkHooks:
         return not self._waiting
 
     def tell(self, parked: Parked) -> None:
-        if len(self._waiting) < MOST_WAITING and self._bytes < MOST_WAITING_BYTES:
+        if has_room(len(self._waiting), self._bytes):
             self._waiting.append(parked)
             self._bytes += len(parked.message.body)
             if len(self._waiting) == 1:

@@ -1,6 +1,6 @@
 """A message as plain data, which `marshal` can carry to a handler process."""
 
-from typing import Any
+from typing import Any, Final
 
 from twopool.envelope import Envelope
 from twopool.headers import Headers
@@ -10,6 +10,7 @@ from twopool.wire.properties import Properties
 # The fields of a delivery, and then what most messages lack: their opened envelope, the number of
 # copies, the group, and the token under which their validated body is kept.
 Packed = tuple[int, bool, bytes, bytes, bytes, Any]
+BODY: Final = 4  # its index
 
 
 def pack(

@@ -84,7 +84,8 @@ class TaskRunner:
         # One slot can drain the queue if the function never awaits. If it does, they double.
         for _ in range(min(self._slots - active, len(self._queue), active or 1)):
             if self._resting:
-                self._resting.pop().set_result(None)
+                if not (woken := self._resting.pop()).cancelled():  # user code may cancel any task
+                    woken.set_result(None)
             elif self._free_cells:
                 self._add_slot(self._free_cells.pop())
             else:
@@ -146,7 +147,7 @@ class TaskRunner:
         try:
             await woken
         finally:
-            if woken.cancelled():
+            if woken.cancelled() and woken in self._resting:
                 self._resting.remove(woken)
 
     def _add_result(self, result: Result) -> None:

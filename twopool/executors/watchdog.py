@@ -55,7 +55,8 @@ class Watchdog:
                     self._loop.call_soon_threadsafe(setattr, self, "_asked", None)
             elif self.blocked_for >= PATIENCE and reported != self._asked:
                 reported = self._asked
-                self._report()
+                with suppress(Exception):  # the user's log filters may raise
+                    self._report()
             elif self._interrupts and self._is_overdue():
                 signal.pthread_kill(self._loop_thread, signal.SIGALRM)
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
+from twopool.errors import TwopoolError
 from twopool.executors import loop
 from twopool.executors.application import Application
 from twopool.executors.local import LocalExecutors
@@ -38,6 +40,7 @@ class Standalone:
         self._processes: ProcessExecutors | None = None
         self._output = Output()
         self._merged: Any = None
+        self._fault: TwopoolError | None = None
 
     def run_in_this_process(self) -> None:
         self._output.start()
@@ -56,9 +59,10 @@ class Standalone:
         set_up_log()  # only now, or the application would find logging set up already
 
         async def build(stack: AsyncExitStack) -> Worker:
+            launcher.on_fault = partial(self._stop_after, asyncio.current_task())
             stack.push_async_callback(launcher.close, STEP)
             application, options = await launcher.load(), self._options
-            stack.enter_context(log_forwarding.forwarding(launcher.template.pipe))
+            stack.enter_context(log_forwarding.forwarding(launcher.log_writer.pipe))
             processes = ProcessExecutors(launcher, application, options.pools, options.processes)
             for number in signals.PASSED_ON:
                 asyncio.get_running_loop().add_signal_handler(number, processes.signal, number)
@@ -83,6 +87,14 @@ class Standalone:
 
         with suppress(asyncio.CancelledError):
             loop.run(main())
+        if self._fault is not None:
+            raise self._fault
+
+    def _stop_after(self, main: "asyncio.Task[Any] | None", fault: TwopoolError) -> None:
+        """In order, as for a signal. Only a restart of the whole worker can help."""
+        if self._fault is None and main is not None and not main.cancelling():
+            self._fault = fault
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _read_health(self) -> Report:
         if self._worker is None:

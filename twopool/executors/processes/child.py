@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import sys
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -30,19 +31,24 @@ log = logging.getLogger("twopool.worker")
 
 LOWER_PRIORITY = 10  # the secondary pool's niceness, above the worker's
 OUT_OF_MEMORY = 97  # the exit status after a run that passed `max_memory`
+ABOUT_TO_BE_KILLED = signal.SIGXCPU  # sent only to a process that traces
 
 
-def serve(application: Application, sock: socket.socket, memory: int) -> None:
-    _, pool, layout, max_memory = receive(sock)
+def serve(application: Application, sock: socket.socket, memory: int, is_fork: bool) -> None:
+    """A fork's exit functions are those of the template, whose things are still in use."""
+    _, pool, layout, max_memory, is_shared = receive(sock)
     if pool == QueueRole.SECONDARY:
         os.nice(LOWER_PRIORITY)
     slots = {RunnerId(route, QueueRole(pool), keys): count for route, keys, count in layout}
     os.register_at_fork(after_in_child=partial(_leave_the_worker, sock.fileno()))
     gc.freeze()  # so that no collection walks the imported modules while a message waits
-    child = Child(application, SharedMemory(memory, slots), slots, max_memory)
-    if loop.run(child.run(sock)):
-        run_exit_functions()
+    child = Child(application, SharedMemory(memory, slots), slots, max_memory, is_shared)
+    with suppress(AttributeError, ValueError):  # or a kill would lose what was printed
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    is_final = loop.run(child.run(sock))
     tracing.flush()
+    if is_final or not is_fork:
+        run_exit_functions()
 
 
 def run_exit_functions() -> None:
@@ -61,12 +67,14 @@ class Child:
         memory: SharedMemory,
         slots: dict[RunnerId, int],
         max_memory: int | None,
+        is_shared: bool,
     ) -> None:
         self._application = application
         self._memory = memory
         self._slots = slots
         self._ids = list(slots)
         self._max_memory = max_memory
+        self._is_shared = is_shared
         self._background: set[asyncio.Task[None]] = set()
 
     async def run(self, sock: socket.socket) -> bool:
@@ -89,13 +97,25 @@ class Child:
     async def _work(self, sock: socket.socket, state: object) -> None:
         self._host = Host(self._application, state, self._memory.stop_flag, Clock())
         self._pipe = await Pipe.over(sock, self._obey)
-        self._pipe.send("ready")
-        with Watchdog(self._host):
+        if is_tracing := tracing.is_on():
+            signal.signal(ABOUT_TO_BE_KILLED, self._save_spans)
+        self._pipe.send("ready", is_tracing)
+        with Watchdog(self._host) if self._is_shared else nullcontext():
             either: list[asyncio.Future[Any]] = [self._stopped, self._pipe.closed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         self._host.close()
         self._on_metrics()
         await asyncio.sleep(0)
+
+    def _save_spans(self, *_: object) -> None:
+        from twopool.observe import spans
+
+        routes = self._application.config.routes
+        try:
+            spans.end_running({name: route.timeout for name, route in routes.items()})
+            tracing.flush()
+        finally:
+            fork_server.end(1)
 
     def _obey(self, order: str, *arguments: Any) -> None:
         getattr(self, f"_on_{order}")(*arguments)
@@ -138,6 +158,7 @@ class Child:
         task.add_done_callback(lambda _: self._pipe.send("hooks_finished"))
 
     def _on_stop(self, is_final: bool) -> None:
+        self._pipe.send("stopping")
         if not self._stopped.done():
             self._stopped.set_result(is_final)
 

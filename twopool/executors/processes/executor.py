@@ -53,8 +53,8 @@ class ProcessExecutor:
 
     @property
     def trouble(self) -> str | None:
-        pool = self._shared
-        if pool is None or pool.failure is None or pool.usable:
+        pool = self._shared or self._dedicated
+        if pool.failure is None or pool.usable:
             return None
         return f"has no handler process: {pool.failure}"
 
@@ -79,9 +79,7 @@ class ProcessExecutor:
     def cancel(self, number: int, *, timed_out: bool) -> None:
         cause = self._timeout if timed_out else None
         for process, each in self._assigned():
-            if number in each.numbers and process in self._dedicated.processes:
-                process.kill(cause)
-            elif number in each.numbers:
+            if number in each.numbers:
                 process.cancel(self._runner, number, cause, self._is_plain)
 
     def forget(self, tokens: list[int]) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,7 +12,7 @@ from typing import Any
 
 from twopool.executors import hooks
 from twopool.executors.base import KEY_SLOTS, Listener, ParkFacts, RunnerId
-from twopool.executors.packing import Packed
+from twopool.executors.packing import BODY, Packed
 from twopool.executors.processes.executor import ProcessExecutor
 from twopool.executors.processes.launcher import Description, Launcher
 from twopool.executors.processes.pool import ProcessPool
@@ -25,6 +27,7 @@ TICK = 0.05
 MOST_STANDING_IN = 8  # processes for each pool, in place of blocked ones
 MOST_ISOLATED = 16  # processes for each pool, for runs that may have ended another
 STUCK_AFTER = 60  # seconds in which no process could start
+START_WAIT = 30  # seconds for a process to start, beyond three times what the first ones took
 METRICS_WAIT = 0.5
 _MOST_UNREAD = 100
 
@@ -44,8 +47,10 @@ class ProcessExecutors:
         self._launcher = launcher
         self._application = application
         self._count = count
+        self._patience = math.inf
         self._is_stopping = False
-        self._unheard: deque[tuple[Any, ...]] = deque(maxlen=hooks.MOST_WAITING)
+        self._unheard: deque[tuple[Any, ...]] = deque()  # parked, and not sent to the hooks yet
+        self._unheard_bytes = 0
         self._executors: list[ProcessExecutor] = []
         self._shared: dict[QueueRole, ProcessPool] = {}
         self._dedicated: dict[tuple[QueueRole, str | None], ProcessPool] = {}
@@ -64,6 +69,9 @@ class ProcessExecutors:
         except BaseException:
             await self.__aexit__()
             raise
+        self._patience = START_WAIT + 3 * (time.monotonic() - self._launcher.began)
+        for shared in self._shared.values():
+            shared.patience = self._patience
         if why := self._launcher.unforkable:
             log.debug("the application's import %s, so each handler process imports it anew", why)
 
@@ -79,6 +87,7 @@ class ProcessExecutors:
             start = partial(self._start, runner.pool, None, route.max_memory if is_own else None)
             most = slots + runner.reads_keys if is_own else MOST_ISOLATED
             self._dedicated[key] = ProcessPool(start, 0, most, self._ended)
+            self._dedicated[key].patience = self._patience
         shared = None if is_own else self._shared[runner.pool]
         is_plain = not self.handlers[runner.route].is_async
         timeout = Failure.timeout(route.timeout)
@@ -87,8 +96,9 @@ class ProcessExecutors:
         return self._executors[-1]
 
     def parked(self, route: str, pool: QueueRole, message: Packed, facts: ParkFacts) -> None:
-        if self._application.has_hooks:
+        if self._application.has_hooks and hooks.has_room(len(self._unheard), self._unheard_bytes):
             self._unheard.append((route, pool.value, message, facts))
+            self._unheard_bytes += len(message[BODY])
             self._tell_hooks()
 
     def begin_stop(self) -> None:
@@ -131,9 +141,9 @@ class ProcessExecutors:
             own = [pool for (owner, _), pool in list(self._dedicated.items()) if owner is role]
             series[f"processes {role}"] = [sum(len(pool.usable) for pool in (shared, *own))]
             series[f"restarts {role}"] = [sum(pool.restarts for pool in (shared, *own))]
-            if shared.failure is not None:
+            if since := [pool.failing_since for pool in (shared, *own) if pool.is_failing]:
                 unready.append(f"a handler process of the {role} pool cannot start")
-                if self._loop.time() - shared.failing_since > STUCK_AFTER:
+                if self._loop.time() - min(since) > STUCK_AFTER:
                     stuck.append(unready[-1])
         return Report(series, unready, stuck)
 
@@ -149,7 +159,8 @@ class ProcessExecutors:
         for name, route in self._application.config.routes.items():
             own = route.slots(pool) * self._count // sharing if sharing else 1
             slots |= {RunnerId(name, pool): own, RunnerId(name, pool, True): KEY_SLOTS}
-        process = HandlerProcess(await self._launcher.start(), pool, slots, max_memory, on_change)
+        forked = await self._launcher.start()
+        process = HandlerProcess(forked, pool, slots, max_memory, bool(sharing), on_change)
         if self._is_stopping:
             process.begin_stop()
         return process
@@ -170,7 +181,9 @@ class ProcessExecutors:
     def _tell_hooks(self) -> None:
         for process in self._hook_pool.usable[:1]:
             while self._unheard and process.forked.pipe.unsent < hooks.MOST_WAITING_BYTES:
-                process.forked.pipe.send("parked", *self._unheard.popleft())
+                route, pool, message, facts = self._unheard.popleft()
+                self._unheard_bytes -= len(message[BODY])
+                process.forked.pipe.send("parked", route, pool, message, facts)
 
     def _pools(self) -> list[ProcessPool]:
         return [*self._shared.values(), *self._dedicated.values()]

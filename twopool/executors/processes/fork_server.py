@@ -62,7 +62,7 @@ def serve(
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
-    earlier = signal.signal(signal.SIGCHLD, lambda *_: None)
+    earlier = signal.signal(signal.SIGCHLD, _do_nothing)
 
     def start(pipe: int, extra: int) -> None:
         signal.set_wakeup_fd(-1)
@@ -108,4 +108,15 @@ def _reap(control: socket.socket, woken: socket.socket) -> None:
 def _leave_signals_to_the_main_process() -> None:
     """A service manager may signal every process. Ignoring would be passed on to programs."""
     for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, _do_nothing)
+
+
+def heed_signals() -> None:
+    """A process that the user's code forks must die when it is told to."""
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is _do_nothing:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _do_nothing(*_: object) -> None:
+    pass

@@ -4,7 +4,10 @@ import asyncio
 import os
 import signal
 import socket
+import time
+from asyncio import FIRST_COMPLETED
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -34,12 +37,15 @@ class Description:
 class Forked:
     """A forked process. It is killed with its subprocesses when it ends, or when this one does."""
 
-    def __init__(self, pid: int, pipe: Pipe, status: asyncio.Future[int | None]) -> None:
+    def __init__(
+        self, pid: int, pipe: Pipe, status: asyncio.Future[int | None], server: Pipe
+    ) -> None:
         self.pid = pid
         self.pipe = pipe
         self.memory = -1  # a descriptor, until it is mapped
         self.failure: TwopoolError | None = None  # what it said that it gave up on
         self._status = status
+        self._server_lost = server.closed  # only a process's parent learns its status
         self._watcher = ExitStack()
         self._watcher.enter_context(killed_if_orphaned(pid))
         self.ended = asyncio.create_task(self._wait())
@@ -62,9 +68,11 @@ class Forked:
 
     async def _wait(self) -> int | None:
         both: list[asyncio.Future[Any]] = [self._status, self.pipe.closed]
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(both, return_when=FIRST_COMPLETED)
         self.kill()
-        await asyncio.wait(both, timeout=_STATUS_WAIT)
+        await asyncio.wait([self.pipe.closed], timeout=_STATUS_WAIT)
+        status_or_none: list[asyncio.Future[Any]] = [self._status, self._server_lost]
+        await asyncio.wait(status_or_none, timeout=_STATUS_WAIT, return_when=FIRST_COMPLETED)
         self.pipe.close()
         self._watcher.close()
         return self._status.result() if self._status.done() else None
@@ -86,11 +94,13 @@ class _Server:
 
     async def fork(self, order: str, extra: int) -> Forked:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as on_error:
+            on_error.enter_context(ours)
             socket.send_fds(self._sock, [b"f"], [theirs.fileno(), extra])
-        self._asked.append(answer := asyncio.get_running_loop().create_future())
-        pid, status = await answer
-        forked = Forked(pid, await Pipe.over(ours), status)
+            self._asked.append(answer := asyncio.get_running_loop().create_future())
+            pid, status = await answer
+            on_error.pop_all()
+        forked = Forked(pid, await Pipe.over(ours), status, self.pipe)
         forked.pipe.send(order)
         return forked
 
@@ -118,20 +128,24 @@ class Launcher:
     fork is unsafe, each imports the application itself, and a spare does so ahead of need.
     """
 
-    template: Forked
+    log_writer: Forked  # never one that forks: a log handler may start a thread, or connect
 
     def __init__(self, load: Load) -> None:
+        self.began = time.monotonic()
+        self.on_fault: Callable[[TwopoolError], None] = lambda _: None  # it can start no more
         ours, theirs = socket.socketpair()
 
         def serve() -> None:
             ours.close()
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.register_at_fork(after_in_child=fork_server.heed_signals)
             fork_server.serve(theirs, partial(enter, load), {})
 
         fork_server.fork(serve)
         theirs.close()
         self._bare = _Server(ours)
         self._loaded: _Server | None = None
+        self._helpers: list[Forked] = []  # the template, and the log writer if that is another
         self._spare: asyncio.Task[Forked] | None = None
         self.unforkable: str | None = None  # what the application's import does, if so
 
@@ -139,58 +153,68 @@ class Launcher:
         await self._bare.connect()
         ours, theirs = socket.socketpair()
         with theirs:
-            self.template = await self._bare.fork("describe", theirs.fileno())
-        facts, self.unforkable = await self._answer()
+            self._helpers.append(template := await self._bare.fork("describe", theirs.fileno()))
+        facts, self.unforkable = await _answer(template)
         self._loaded = _Server(ours)
         await self._loaded.connect()
+        if not self.unforkable:
+            self._helpers.append(await self._fork(self._loaded, "log"))
+            os.close(self._helpers[-1].memory)
+        self.log_writer = self._helpers[-1]
         handlers = {route: HandlerInfo(*info) for route, info in facts["handlers"].items()}
         config, settings = Config(**facts["config"]), load_settings(**facts["settings"])
         return Description(config, settings, handlers, facts["has_hooks"])
 
     async def start(self) -> Forked:
         """A process that has the application, or soon will, and waits to be told its pool."""
-        if self._loaded and not self.unforkable and not self.template.ended.done():
+        if self._loaded and not self.unforkable and not self._loaded.pipe.closed.done():
             return await self._fork(self._loaded)
+        if self._bare.pipe.closed.done():
+            self.on_fault(TwopoolError("cannot start a handler process: the fork server has ended"))
+            raise OSError("the fork server has ended")
         spare, self._spare = self._spare, asyncio.create_task(self._fork(self._bare))
         with suppress(OSError):
             if spare is not None and not (await spare).ended.done():
                 return spare.result()
         return await self._fork(self._bare)
 
-    async def _fork(self, server: _Server) -> Forked:
+    async def _fork(self, server: _Server, order: str = "handle") -> Forked:
         with ExitStack() as stack:
             stack.callback(os.close, memory := layout.new_file())
-            forked = await server.fork("handle", memory)
+            forked = await server.fork(order, memory)
             stack.pop_all()
         forked.memory = memory
         return forked
 
-    async def _answer(self) -> Any:
-        loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-
-        def hear(news: str, *arguments: Any) -> None:
-            self.template.hear(news, *arguments)
-            if news == "loaded":
-                loaded.set_result(arguments)
-
-        self.template.pipe.handle = hear
-        await asyncio.wait([loaded, self.template.ended], return_when=asyncio.FIRST_COMPLETED)
-        if loaded.done():
-            return loaded.result()
-        ending = describe_ending(self.template.ended.result())
-        raise self.template.failure or TwopoolError(f"the application's import {ending}")
-
     async def close(self, seconds: float) -> None:
-        """The template first writes what is left of the log."""
+        """What is left of the log is written first."""
         if self._spare is not None:
             with suppress(OSError):
                 (await self._spare).kill()
                 await self._spare.result().ended
-        if template := getattr(self, "template", None):
-            template.pipe.close_writing()
-            await asyncio.wait([template.ended], timeout=seconds if self._loaded else 0)
-            template.kill()
-            await template.ended
+        if ended := [helper.ended for helper in self._helpers]:
+            for helper in self._helpers:
+                helper.pipe.close_writing()
+            await asyncio.wait(ended, timeout=seconds if self._loaded else 0)
+            for helper in self._helpers:
+                helper.kill()
+            await asyncio.wait(ended)
+
+
+async def _answer(template: Forked) -> Any:
+    loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def hear(news: str, *arguments: Any) -> None:
+        template.hear(news, *arguments)
+        if news == "loaded":
+            loaded.set_result(arguments)
+
+    template.pipe.handle = hear
+    await asyncio.wait([loaded, template.ended], return_when=FIRST_COMPLETED)
+    if loaded.done():
+        return loaded.result()
+    ending = describe_ending(template.ended.result())
+    raise template.failure or TwopoolError(f"the application's import {ending}")
 
 
 def describe_ending(status: int | None) -> str:

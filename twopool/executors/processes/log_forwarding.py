@@ -1,4 +1,4 @@
-"""The main process's log, written by the template through the application's own log set-up."""
+"""The main process's log, written by another process through the application's own log set-up."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from twopool.executors.processes.pipe import Pipe
 
-DIRECT = "_direct"  # an `extra`, for a record that the template would not live to write
+DIRECT = "_direct"  # an `extra`, for a record that the log writer would not live to write
 MOST_UNSENT = 1 << 20  # bytes; past this, the application's log handlers are taken to hang
 _PLAIN = (str, int, float, bool, type(None))
 _FORMATTED = {"args": (), "exc_info": None, "exc_text": None}
@@ -18,7 +18,7 @@ def forwarding(pipe: Pipe) -> Iterator[None]:
     root, own = logging.getLogger(), logging.getLogger("twopool")
     direct, level = root.handlers, own.level
     root.handlers = [_Forwarder(pipe, direct)]
-    own.setLevel(logging.DEBUG)  # the template knows the level
+    own.setLevel(logging.DEBUG)  # the log writer knows the level
     try:
         yield
     finally:
@@ -27,7 +27,7 @@ def forwarding(pipe: Pipe) -> Iterator[None]:
 
 
 class _Forwarder(logging.Handler):
-    """It writes directly what the template cannot take."""
+    """It writes directly what the log writer cannot take."""
 
     def __init__(self, pipe: Pipe, direct: list[logging.Handler]) -> None:
         super().__init__()

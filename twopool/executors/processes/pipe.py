@@ -31,6 +31,10 @@ def _read(sock: socket.socket, size: int) -> bytes:
     return data
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Pipe(asyncio.Protocol):
     """The event loop's end. A frame is a name and its arguments: `handle` is called with both."""
 
@@ -38,7 +42,7 @@ class Pipe(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.handle: Callable[..., None] = lambda *_: None
+        self.handle: Callable[..., None] = _ignore
         self._unread = bytearray()
 
     @classmethod
@@ -78,5 +82,6 @@ class Pipe(asyncio.Protocol):
             self.handle(*fields)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.handle = _ignore  # a cycle would keep its owner's descriptors open until a collection
         if not self.closed.done():
             self.closed.set_result(None)

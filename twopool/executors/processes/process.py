@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import math
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from twopool.executors.base import Listener, Result, RunnerId, Work
-from twopool.executors.processes.child import OUT_OF_MEMORY
+from twopool.executors.processes.child import ABOUT_TO_BE_KILLED, OUT_OF_MEMORY
 from twopool.executors.processes.launcher import Forked, describe_ending
 from twopool.executors.processes.layout import SharedMemory
 from twopool.executors.run_table import Assigned
@@ -20,7 +21,12 @@ log = logging.getLogger("twopool.worker")
 PING_AFTER = 0.2  # seconds of silence from a process that has runs
 STALLED_AFTER = 0.8  # more seconds with no answer: its event loop is blocked
 CANCEL_WAIT = {False: 5.0, True: 0.2}  # for a cancelled run to end: an async one, a plain one
-STOP_WAIT = 1.0  # for a retired process to leave its lifespan
+STOP_WAIT = 1.5  # for a process to begin its stop, and for one with a hung run to finish it
+IDLE_STOP_WAIT = 30.0  # for a process that is no longer needed to leave its lifespan
+ABSENT_FOR = 30.0  # a process that long neither runs nor reports the runs that it has is killed
+SPANS_WAIT = 0.5  # for a process that traces to export its spans, before it is killed
+
+RunId = tuple[RunnerId, int]
 
 
 class HandlerProcess:
@@ -32,6 +38,7 @@ class HandlerProcess:
         pool: QueueRole,
         slots: Mapping[RunnerId, int],
         max_memory: int | None,
+        is_shared: bool,
         on_change: Callable[[], None],
     ) -> None:
         self.forked = forked
@@ -40,21 +47,24 @@ class HandlerProcess:
         self.metrics = b""  # the application's own, as last sent
         self.awaited: dict[str, asyncio.Future[None]] = {}  # answers, by name
         self._loop = asyncio.get_running_loop()
-        self.used_at = self._heard_at = self._loop.time()
+        self.started_at = self.used_at = self._heard_at = self._loop.time()
         self._pinged_at: float | None = None
+        self._running_at = -math.inf  # when it was last seen idle, or busy with a run
         self._ids = list(slots)
         self._indexes = {runner: index for index, runner in enumerate(slots)}
         self._memory = SharedMemory(forked.memory, slots)
         self._max_memory = max_memory
+        self._is_shared = is_shared
         self._on_change = on_change
         self._send = forked.pipe.send
-        self._cancelling: dict[tuple[RunnerId, int], Failure | None] = {}  # not answered yet
+        self._cancelling: dict[RunId, Failure | None] = {}  # not answered yet
         self._plain: set[RunnerId] = set()
-        self._killed_for: Failure | None = None
-        self._was_killed = False
+        self._killed_for: dict[RunId, Failure | None] = {}
+        self._was_killed = self._is_tracing = self._is_too_large = False
+        self._stop_deadline: asyncio.TimerHandle | None = None
         forked.pipe.handle = self._hear
         layout = [(runner.route, runner.reads_keys, count) for runner, count in slots.items()]
-        self._send("serve", pool.value, layout, max_memory)
+        self._send("serve", pool.value, layout, max_memory, is_shared)
 
     @property
     def is_usable(self) -> bool:
@@ -82,7 +92,10 @@ class HandlerProcess:
         if is_plain:
             self._plain.add(runner)
         self._cancelling[runner, number] = cause
-        self._send("cancel", self._indexes[runner], number, cause is not None)
+        if self._is_shared:
+            self._send("cancel", self._indexes[runner], number, cause is not None)
+        else:
+            self.kill()
 
     def forget(self, runner: RunnerId, tokens: list[int]) -> None:
         self._send("forget", self._indexes[runner], tokens)
@@ -98,44 +111,55 @@ class HandlerProcess:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
 
     def stop(self, *, is_final: bool = False) -> None:
+        """It is killed if it is blocked. Only the worker's own deadline ends a final stop."""
         if self.is_stopping:
             return
         self.is_retired = self.is_stopping = True
         self._send("stop", is_final)
         if self.is_stalled or not self.is_ready:
             self.kill()
-        elif not is_final:
-            self._loop.call_later(STOP_WAIT, self.kill)
+        elif is_final:
+            self._stop_deadline = self._loop.call_later(STOP_WAIT, self.kill)
+        else:
+            self._loop.call_later(IDLE_STOP_WAIT if self.is_idle else STOP_WAIT, self.kill)
 
-    def kill(self, cause: Failure | None = None) -> None:
-        """A `cause` is the failure of its run, if it turns out to have had only one."""
-        if not self._was_killed:
-            self._was_killed = self.is_retired = True
-            self._killed_for = cause
+    def kill(self) -> None:
+        if self._was_killed:
+            return
+        self._was_killed = self.is_retired = True
+        self._killed_for = dict(self._cancelling)
+        if self._is_tracing and not self._is_too_large:
+            self.forked.signal(ABOUT_TO_BE_KILLED)
+            self._loop.call_later(SPANS_WAIT, self.forked.kill)
+        else:
             self.forked.kill()
 
     def tick(self, now: float) -> None:
         if not self.is_ready or self._was_killed:
             return
-        self._check_response(now)
+        if self._is_shared:  # a run may block a process that it has to itself
+            self._check_response(now)
         if self.is_stalled and self._cancelling:
-            self.kill(next(iter(self._cancelling.values())))
+            self.kill()
+        elif self._is_absent(now):
+            self._kill_as_absent()
         elif not self.is_retired and self._has_hung_run(now):
             self._retire()
         elif self.is_retired and not self.has_runs:
             self.stop()
         if self._max_memory is not None and _resident(self.forked.pid) > self._max_memory:
-            self.kill(self._out_of_memory())
+            self._is_too_large = True
+            self.kill()
 
-    def account_for_runs(self, status: int | None, is_dedicated: bool) -> bool:
+    def account_for_runs(self, status: int | None) -> bool:
         """Once it has ended. Returns whether any run can have been the cause."""
         assigned = list(self.assigned.values())
         suspects = [sorted(each.running()) for each in assigned]
         if not any(suspects):  # one may have done the harm as it ended
             suspects = [each.begun() for each in assigned]
         count = sum(map(len, suspects)) + sum(len(each.cancelled) for each in assigned)
-        cause = self._cause(status, is_dedicated) if count == 1 else None
-        for each, numbers in zip(assigned, suspects, strict=True):
+        for (runner, each), numbers in zip(list(self.assigned.items()), suspects, strict=True):
+            cause = self._cause(status, (runner, numbers[0])) if numbers and count == 1 else None
             others = sorted(each.numbers.difference(numbers))
             late: list[Result] = [(number, 0, 0, None) for number in each.cancelled]
             each.numbers.clear()
@@ -145,12 +169,13 @@ class HandlerProcess:
             each.listener.on_killed(numbers, cause)
         return count > 0
 
-    def _cause(self, status: int | None, is_dedicated: bool) -> Failure | None:
-        if self._was_killed:
-            return self._killed_for
-        if status == OUT_OF_MEMORY and self._max_memory is not None:
+    def _cause(self, status: int | None, run: RunId) -> Failure | None:
+        """How the only run that it had has failed, if that run is to blame."""
+        if self._is_too_large or (status == OUT_OF_MEMORY and self._max_memory is not None):
             return self._out_of_memory()
-        if status in (None, -signal.SIGKILL) and not is_dedicated:
+        if self._was_killed:
+            return self._killed_for.get(run)
+        if status in (None, -signal.SIGKILL) and self._is_shared:
             return None  # that may have come from outside, so the run gets a try on its own
         return Failure(f"its process {describe_ending(status)}", crashed=True)
 
@@ -172,6 +197,23 @@ class HandlerProcess:
                 ", ".join(sorted(routes)) or "no handler",
             )
             self._hand_over()
+
+    def _is_absent(self, now: float) -> bool:
+        """Whether something other than a run blocks it, which no timeout would ever end."""
+        since = max(self._heard_at, self._running_at)
+        if now - since < STALLED_AFTER:
+            return False
+        if not self.has_runs or any(each.running() for each in self.assigned.values()):
+            self._running_at = now
+            return False
+        return now - since > ABSENT_FOR
+
+    def _kill_as_absent(self) -> None:
+        log.error("handler process %d is blocked outside any run, and is killed", self.forked.pid)
+        self.kill()
+        cause = Failure("its process was blocked before it could report the run", crashed=True)
+        for runner, each in self.assigned.items():
+            self._killed_for |= {(runner, number): cause for number in each.begun()}
 
     def _has_hung_run(self, now: float) -> bool:
         return any(
@@ -197,14 +239,14 @@ class HandlerProcess:
         was_usable = self.is_usable
         self._heard_at, self._pinged_at, self.is_stalled = self._loop.time(), None, False
         if news == "ended":
+            self.used_at = self._heard_at
             self.assigned[self._ids[arguments[0]]].on_results(arguments[1])
         elif news == "cancelled":
-            index, number, was_running = arguments
-            self._cancelling.pop((self._ids[index], number), None)
-            if was_running:
-                self.assigned[self._ids[index]].on_cancelled(number)
+            self._on_cancelled(*arguments)
         elif news == "ready":
-            self.is_ready = True
+            self.is_ready, self._is_tracing = True, arguments[0]
+        elif news == "stopping" and self._stop_deadline is not None:
+            self._stop_deadline.cancel()
         elif news == "metrics":
             (self.metrics,) = arguments
         else:
@@ -213,6 +255,13 @@ class HandlerProcess:
             answer.set_result(None)
         if self.is_usable != was_usable:
             self._on_change()
+
+    def _on_cancelled(self, index: int, number: int, was_reached: bool) -> None:
+        runner = self._ids[index]
+        self._cancelling.pop((runner, number), None)
+        # One that runs on out of the cancel's reach must not keep its slot for ever.
+        if was_reached or number in self.assigned[runner].running():
+            self.assigned[runner].on_cancelled(number)
 
 
 def _resident(pid: int) -> int:

@@ -1,6 +1,7 @@
 """The process that imports the application once, so that handler processes can be forks of it.
 
-It runs no handler. It also writes the main process's log, since it has the user's log set-up.
+It runs no handler. The main process's log needs the user's log set-up, so a fork of it writes that.
+Where it cannot be forked, it does so itself.
 """
 
 import fcntl
@@ -12,6 +13,8 @@ import stat
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from twopool.errors import TwopoolError
@@ -22,7 +25,7 @@ from twopool.executors.processes.pipe import frame, receive
 Load = Callable[[], Application]
 
 
-def enter(load: Load, pipe: socket.socket, extra: int) -> None:
+def enter(load: Load, pipe: socket.socket, extra: int, is_fork: bool = False) -> None:
     """Where each forked process begins. It does nothing until the main one is watching it."""
     (order,) = receive(pipe)
     before = _descriptors()
@@ -32,17 +35,19 @@ def enter(load: Load, pipe: socket.socket, extra: int) -> None:
         pipe.sendall(frame("failed", str(error), error.exit_status))
         return
     if order == "handle":
-        child.serve(application, pipe, extra)
+        child.serve(application, pipe, extra, is_fork)
         return
-    pipe.sendall(frame("loaded", _describe(application), _unforkable(before)))
-    gc.freeze()  # a collection would copy every page that the forks share
-
-    def fork_entry(pipe: socket.socket, extra: int) -> None:
-        enter(lambda: application, pipe, extra)
-
-    control = socket.socket(fileno=extra)
     try:
-        fork_server.serve(control, fork_entry, {pipe: lambda: _log(*receive(pipe))})
+        if order == "describe":
+            pipe.sendall(frame("loaded", _describe(application), why := _unforkable(before)))
+            if why is None:
+                gc.freeze()  # a collection would copy every page that the forks share
+                entry = partial(enter, lambda: application, is_fork=True)
+                fork_server.serve(
+                    socket.socket(fileno=extra), entry, {pipe: partial(receive, pipe)}
+                )
+        while True:
+            _log(*receive(pipe))
     finally:
         child.run_exit_functions()
 
@@ -75,7 +80,18 @@ def _unforkable(before: set[int]) -> str | None:
         mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
         if not (stat.S_ISCHR(mode) or flags & os.O_APPEND):
             return "opens a file or a connection"
-    return None
+    return "starts a thread in native code" if _has_native_threads() else None
+
+
+def _has_native_threads() -> bool:
+    """Those that are ready for a fork, such as NumPy's, end before each one, and do not count."""
+    tasks = Path("/proc/self/task")
+    if not tasks.exists() or len(list(tasks.iterdir())) == 1:
+        return False
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return len(list(tasks.iterdir())) > 1
 
 
 def _descriptors() -> set[int]:
