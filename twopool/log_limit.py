@@ -14,7 +14,8 @@ MOST_KINDS = 20
 class LogLimit:
     """Lets through the first `shown` events of each kind, until that kind rests for a minute.
 
-    With a `subject`, the others are logged as a count each minute.
+    With a `subject`, the others are logged as a count each minute. Without one, a kind that goes
+    on is let through again each minute.
     """
 
     def __init__(
@@ -23,11 +24,13 @@ class LogLimit:
         subject: str | None = None,
         extra: Mapping[str, object] | None = None,
         shown: int = 1,
+        most_kinds: int = MOST_KINDS,
     ) -> None:
         self._log = log
         self._subject = subject
         self._extra = extra or {}
         self._shown = shown
+        self._most_kinds = most_kinds
         self._seen: Counter[str] = Counter()
         self._untold: Counter[str] = Counter()
         self._period_ends: float | None = None
@@ -40,7 +43,7 @@ class LogLimit:
     def is_news(self, kind: str) -> bool:
         """Count an event, and say whether to log it in full."""
         self._keep_time()
-        if kind not in self._seen and len(self._seen) >= MOST_KINDS:
+        if kind not in self._seen and len(self._seen) >= self._most_kinds:
             self._untold["other kinds"] += 1
             return False
         self._seen[kind] += 1
@@ -66,6 +69,8 @@ class LogLimit:
             self.flush()
         if self._period_ends is None:
             self._period_ends = now + PERIOD
+            if self._subject is None:
+                return
             with suppress(RuntimeError):  # blocking code has no loop, and waits for its next event
                 self._timer = asyncio.get_running_loop().call_later(PERIOD, self.flush)
 

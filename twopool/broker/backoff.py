@@ -5,24 +5,21 @@ import logging
 import tenacity
 
 from twopool.errors import AccessRefused, TwopoolError
+from twopool.log_limit import LogLimit
 
 log = logging.getLogger("twopool.broker")
 
 
 def keep_trying(doing: str, longest: float = 5) -> tenacity.AsyncRetrying:
-    """Try until it works, with backoff and jitter. A fault is logged when it is a new one.
+    """Try until it works, with backoff and jitter. Each fault is logged once a minute.
 
     `AccessRefused` is raised: only a restart picks up a new password.
     """
-    logged = ""
+    faults = LogLimit(log)
 
     def report(state: tenacity.RetryCallState) -> None:
-        nonlocal logged
         assert state.outcome is not None
-        fault = str(state.outcome.exception())
-        if fault != logged:
-            logged = fault
-            log.warning("cannot %s, and will keep trying: %s", doing, fault)
+        faults.warning(f"cannot {doing}, and will keep trying: {state.outcome.exception()}")
 
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(TwopoolError)

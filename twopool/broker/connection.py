@@ -42,6 +42,8 @@ _REFUSALS: dict[type[BaseException], int] = {
 
 
 class _Client(aio_pika.Connection):
+    """aio-pika's connection, over our transport."""
+
     def __init__(self, url: URL, name: str, transport: MessageTransport) -> None:
         query = {"heartbeat": str(HEARTBEAT), "name": f"twopool {name}", **url.query}
         super().__init__(url.with_query(query))
@@ -52,6 +54,8 @@ class _Client(aio_pika.Connection):
 
 
 class Connection:
+    """One open connection: aio-pika for its methods, and the transport for its messages."""
+
     def __init__(self, url: URL, transport: MessageTransport, client: AbstractConnection) -> None:
         self.url = url
         self.transport = transport

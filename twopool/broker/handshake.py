@@ -30,6 +30,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class LoggedIn(NamedTuple):
+    """A socket that has passed the handshake, and the limits that were agreed."""
+
     url: URL
     socket: socket.socket
     frame_max: int

@@ -24,12 +24,16 @@ ORDERLY = 32
 
 @dataclass(slots=True)
 class _Channel:
+    """One of the channels over which the held deliveries are spread."""
+
     amqp: AbstractChannel
     before: int  # how many deliveries the earlier channels had
     oldest: int  # no tag below this is held
 
 
 class _Page(NamedTuple):
+    """A run of deliveries on one channel, up to the tag `last`."""
+
     last: int
     channel: _Channel
 

@@ -13,6 +13,8 @@ Receiver = Callable[[list[Delivery]], None]
 
 @dataclass(frozen=True)
 class Exchange:
+    """An exchange to declare."""
+
     name: str
     type: str
     arguments: Arguments = field(default_factory=dict)
@@ -20,12 +22,16 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Queue:
+    """A queue to declare."""
+
     name: str
     arguments: Arguments = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Binding:
+    """A queue's binding to an exchange."""
+
     exchange: str
     queue: str
     key: str = ""
@@ -162,6 +168,8 @@ class Session(Admin, Protocol):
 
 
 class Broker(Protocol):
+    """Where sessions and senders come from: RabbitMQ, or the harness's stand-in."""
+
     def session(self, name: str, *, patient: bool = False) -> Session:
         """A patient one waits for a lost broker to return. Any other raises `Unavailable`."""
 

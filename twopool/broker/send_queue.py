@@ -18,6 +18,7 @@ from twopool.errors import (
     Unavailable,
     Unroutable,
 )
+from twopool.log_limit import LogLimit
 from twopool.wire import frames
 from twopool.wire.frames import Closed, Delivery
 
@@ -61,7 +62,7 @@ class SendQueue:
         self._waiting: deque[Outgoing] = deque()
         self._ticks = 0
         self._blocked = False
-        self._quiet_until = -math.inf
+        self._nacks = LogLimit(log)
 
     def add(self, exchange: str, key: str, properties: bytes, body: bytes, future: Outcome) -> None:
         message = Outgoing(frames.address(exchange, key), properties, body, future)
@@ -143,9 +144,7 @@ class SendQueue:
             _fail(message, Nacked(_NACKED))
             return
         self._later(PAUSE, partial(self._send_again, message))
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + 60
-            log.warning("the broker does not take a message, which is sent again: %s", _NACKED)
+        self._nacks.warning(f"the broker does not take a message, which is sent again: {_NACKED}")
 
     def _send_again(self, message: Outgoing) -> None:
         self._waiting.append(message)

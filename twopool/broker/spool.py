@@ -17,6 +17,8 @@ _ON_DISK = "/var/tmp"  # many systems keep /tmp in memory
 
 @dataclass(slots=True)
 class _Entry:
+    """What stays in memory of a delivery that waits on disk."""
+
     tag: int
     redelivered: bool
     address: bytes

@@ -30,6 +30,8 @@ class Listener(Protocol):
 
 
 class MessageTransport(TransportFactory, asyncio.Protocol):
+    """The socket. It reads and writes messages itself, and leaves other frames to aiormq."""
+
     def __init__(self) -> None:
         self.listeners: dict[int, Listener] = {}
         self.closed: Closed | None = None

@@ -12,6 +12,8 @@ Events = list[tuple[selectors.SelectorKey, int]]
 
 
 class _Selector(selectors.DefaultSelector):
+    """It tells the virtual loop when nothing is ready, so that the clock can jump."""
+
     when_idle: Callable[[float | None], Events]
 
     def select(self, timeout: float | None = None) -> Events:

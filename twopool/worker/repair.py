@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 
-from twopool.broker.port import Admin
+from twopool.broker.port import Admin, Queue
 from twopool.config import Config, format_duration
 from twopool.errors import (
     AccessRefused,
@@ -16,7 +16,8 @@ from twopool.errors import (
     TopologyError,
     TwopoolError,
 )
-from twopool.headers import QueueRole
+from twopool.log_limit import LogLimit
+from twopool.topology import plan
 from twopool.topology.declare import (
     NotReady,
     demote_after_in_force,
@@ -35,6 +36,8 @@ _Faults = type[TwopoolError] | tuple[type[TwopoolError], ...]
 
 
 class TopologyRepair:
+    """Declares at the start, and again when a pool finds something missing."""
+
     def __init__(self, admin: Admin, config: Config, *, declare: bool) -> None:
         self.unready: dict[str, str] = {}  # each route, and why
         self.demote_after = {name: r.primary.demote_after for name, r in config.routes.items()}
@@ -46,7 +49,7 @@ class TopologyRepair:
         self._requested = asyncio.Event()
         self._checking = asyncio.Lock()
         self._clear_until: dict[str, float] = {}
-        self._warned: set[str] = set()
+        self._warn = LogLimit(log, most_kinds=1000).warning  # each route has texts of its own
 
     async def start(self) -> None:
         """Raises on what waiting cannot mend."""
@@ -78,7 +81,7 @@ class TopologyRepair:
             self._requested.set()
 
     async def check_may_consume(self, route: str) -> None:
-        """The usual answer costs a channel, so a route's feeds share one, and routes take turns."""
+        """The usual answer costs a channel, so a route's consumers share it. Routes take turns."""
         async with self._checking:
             now = asyncio.get_running_loop().time()
             if now < self._clear_until.get(route, 0):
@@ -145,16 +148,10 @@ class TopologyRepair:
                 )
 
     async def _verify(self) -> None:
-        for name in self._config.routes:
+        for name, route in self._config.routes.items():
             if await is_migrating(self._admin, self._names, name):
                 continue
-            for queue in (self._names.queue(name, role) for role in QueueRole):
+            items = plan.for_route(self._names, name, route)
+            for queue in (item.name for item in reversed(items) if isinstance(item, Queue)):
                 if await if_permitted(self._admin.has_queue(queue)) is False:
                     raise TopologyError(f"queue {queue} does not exist: run `twopool declare`")
-
-    def _warn(self, text: str) -> None:
-        """The same text is logged at most once a minute."""
-        if text not in self._warned:
-            self._warned.add(text)
-            asyncio.get_running_loop().call_later(60, self._warned.discard, text)
-            log.warning("%s", text)
