@@ -25,8 +25,8 @@ retry = {{ attempts = 3, first = "125ms", factor = 1, jitter = 0 }}
 """
 
 
-def queue(place, route="work"):
-    return f"{NAMESPACE}.{route}.{place}"
+def queue(role, route="work"):
+    return f"{NAMESPACE}.{route}.{role}"
 
 
 def level(number):

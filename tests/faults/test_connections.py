@@ -46,11 +46,12 @@ def test_a_paused_worker_loses_its_messages_to_another_and_recovers(rig, ledger)
     paused = rig.worker(url=f"{rig.url}?heartbeat=1")
     held = rig.send_all([{"gate": "go"}] * 10)
     eventually(lambda: ledger.started(held))
-    paused.signal(signal.SIGSTOP)
-    open_gate("go")
+    paused.signal(signal.SIGSTOP)  # its handlers go on
     other = rig.start()
+    eventually(lambda: all(len(ledger.runs(id)) == 2 for id in held))
+    open_gate("go")
 
-    rig.settle()
+    eventually(lambda: all(ledger.successes(id) == 2 for id in held))
     assert {ledger.runs(id)[-1].worker for id in held} == {other.pid}
 
     assert other.stop() == 0

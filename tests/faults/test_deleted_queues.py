@@ -11,9 +11,9 @@ from tests.support import eventually
 def test_a_worker_declares_a_deleted_queue_again_and_reads_it(rig):
     rig.configure()
     worker = rig.worker()
-    for place in ("primary", "secondary", "suspect"):
-        rig.client.delete_queue(queue(place))
-        eventually(lambda place=place: rig.client.consumers(queue(place)))
+    for role in ("primary", "secondary", "suspect"):
+        rig.client.delete_queue(queue(role))
+        eventually(lambda role=role: rig.client.consumers(queue(role)))
 
     rig.send(fail=1)
 

@@ -1,4 +1,4 @@
-"""Messages that are huge, crowded with headers, or full of nonsense."""
+"""Messages that are huge, crowded with headers, or full of invalid ones."""
 
 import json
 from datetime import UTC, datetime
@@ -32,13 +32,15 @@ def test_another_systems_death_record_costs_no_attempt(rig, ledger):
     ]
 
 
-def test_nonsense_in_any_of_twopools_headers_is_handled_or_parked_with_a_reason(rig, ledger):
+def test_an_invalid_value_in_any_of_twopools_headers_is_handled_or_parked_with_a_reason(
+    rig, ledger
+):
     rig.configure("[routes.work]\n[routes.folding]\nkind = 'reference'\ndedup = { window = 0.1 }")
     worker = rig.worker()
-    nonsense = ["soon", "", "x" * 10_000, -1, 2**62, 1e30, True, None, [1], {"a": 1}]
+    invalid = ["soon", "", "x" * 10_000, -1, 2**62, 1e30, True, None, [1], {"a": 1}]
     for route in ("work", "folding"):
         for header in [*sorted(HEADERS), b"twopool-wait-25", b"twopool-unheard-of"]:
-            for value in nonsense:
+            for value in invalid:
                 rig.send(route, fail=1, properties={"headers": {header.decode(): value}})
 
     rig.settle()

@@ -8,7 +8,6 @@ from yarl import URL
 
 from tests.support import Client, encode, soon
 from tests.support.waiting import PATIENCE
-from twopool.broker import subscription
 from twopool.broker.port import Binding, Exchange, Queue
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
@@ -229,8 +228,7 @@ async def test_a_change_of_prefetch_keeps_the_order_of_messages_that_are_on_thei
     assert await reader.bodies(400) == bodies
 
 
-async def test_a_change_of_prefetch_returns_nothing_that_acks_have_asked_for(rig, monkeypatch):
-    monkeypatch.setattr(subscription, "ACKS_TAKE", PATIENCE)  # however slow this machine is
+async def test_a_change_of_prefetch_returns_nothing_that_acks_have_asked_for(rig):
     await rig.queue("q")
     await asyncio.gather(*(rig.send("q", "waiting") for _ in range(420)))
     reader = await rig.read("q", prefetch=20)

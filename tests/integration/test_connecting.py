@@ -1,4 +1,4 @@
-"""Passwords, vhosts and TLS, and what the lane must hide from aio-pika."""
+"""Passwords, vhosts and TLS, and what the transport must hide from aio-pika."""
 
 import asyncio
 import logging

@@ -75,7 +75,8 @@ async def test_a_repeated_error_is_logged_once_and_then_counted(client, caplog):
     (error,) = logged(caplog, logging.ERROR)
     assert (error.route, error.pool, error.attempt) == ("emails", "secondary", 2)
     assert str(error.exc_info[1]) == f"mailbox {error.message_id}"
-    *parks, errors, more_parks = logged(caplog, logging.WARNING)[-22:]
+    warnings = logged(caplog, logging.WARNING)
+    parks, (errors, more_parks) = warnings[-22:-2], sorted(warnings[-2:], key=lambda r: r.message)
     assert {(park.reason, park.attempt) for park in parks} == {("exhausted", 3)}
     assert errors.message.startswith("emails failed 99 more times: ValueError at ")
     assert more_parks.count == 30

@@ -9,7 +9,6 @@ from pamqp.commands import Exchange
 from tests.support import soon
 from tests.support.backlogs import declare, fill, finished, outcomes
 from tests.support.embedded import Runs, parked, running, shop
-from twopool.broker import subscription
 from twopool.policy import prefetch
 
 
@@ -102,8 +101,7 @@ async def test_a_fresh_message_overtakes_a_backlog_that_never_awaits(client):
     assert pools.index("primary") - sent_at[0] < 25
 
 
-async def test_prefetch_follows_the_handler_without_redelivering(client, monkeypatch):
-    monkeypatch.setattr(subscription, "ACKS_TAKE", 3)  # however slow this machine is
+async def test_prefetch_follows_the_handler_without_redelivering(client):
     app, runs, slow = shop(emails={"primary": {"concurrency": 4}}), [], False
 
     @app.handler("emails")

@@ -29,7 +29,7 @@ async def test_a_message_that_fails_twice_runs_once_in_primary_and_twice_in_seco
     first, second = (b[3] - a[3] for a, b in itertools.pairwise(runs))
     assert first >= 0.3
     assert second >= 0.6
-    assert not any(client.count(f"shop.emails.{place}") for place in (*pools, "parked"))
+    assert not any(client.count(f"shop.emails.{role}") for role in (*pools, "parked"))
 
 
 async def test_equal_delays_use_every_attempt_and_park_one_copy_that_says_why(client, node):

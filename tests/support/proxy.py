@@ -35,7 +35,7 @@ class Proxy:
         self.refusing = False
         self.connections = 0
         self.sent = Counter()  # what clients sent, by the `index` of each pamqp method
-        self._links = []
+        self._connections = []
         self._traps = []
         self._lock = threading.Lock()
         self._listener = socket.create_server((LOOPBACK, 0))
@@ -55,25 +55,25 @@ class Proxy:
 
     def cut(self):
         """Close every connection, and say how many there were."""
-        links = self._open_links()
-        for link in links:
-            link.cut()
-        return len(links)
+        connections = self._open_connections()
+        for connection in connections:
+            connection.cut()
+        return len(connections)
 
     def stall(self):
         """Today's connections stay open but carry nothing more. New ones work."""
-        links = self._open_links()
-        for link in links:
-            link.stalled = True
-        return len(links)
+        connections = self._open_connections()
+        for connection in connections:
+            connection.stalled = True
+        return len(connections)
 
     def trap(self, method, *, to_broker, cut):
         """Cut or stall the connection that next carries this pamqp method. The frame is lost."""
         self._traps.append(Trap(method.index, to_broker, cut))
         return self._traps[-1].sprung
 
-    def _open_links(self):
-        return [link for link in self._links if link.open]
+    def _open_connections(self):
+        return [connection for connection in self._connections if connection.open]
 
     def _accept(self):
         with suppress(OSError):
@@ -87,27 +87,29 @@ class Proxy:
             if self.refusing:
                 return
             with socket.create_connection((self._broker.host, self._broker.port)) as broker:
-                link = _Link(client, broker)
-                self._links.append(link)
+                connection = _Connection(client, broker)
+                self._connections.append(connection)
                 broker.sendall(client.recv(PROTOCOL_HEADER, socket.MSG_WAITALL))
-                replies = _in_thread(self._carry, link, broker, client, False)
-                self._carry(link, client, broker, True)
+                replies = _in_thread(self._carry, connection, broker, client, False)
+                self._carry(connection, client, broker, True)
                 replies.join()
 
-    def _carry(self, link, source, target, to_broker):
+    def _carry(self, connection, source, target, to_broker):
         outbox = queue.SimpleQueue()
         writer = _in_thread(_deliver, outbox, target)
         for frames in _read_frames(source):
-            passed = b"".join(frame for frame in frames if self._passes(link, frame, to_broker))
+            passed = b"".join(
+                frame for frame in frames if self._passes(connection, frame, to_broker)
+            )
             outbox.put((time.monotonic() + self.delay, passed))
         outbox.put(None)
         writer.join()
-        # A stalled peer learns nothing from the broker; a client that leaves always ends the link.
-        if to_broker or not link.stalled:
-            link.cut()
+        # A stalled peer learns nothing from the broker; a client that leaves always ends it.
+        if to_broker or not connection.stalled:
+            connection.cut()
 
-    def _passes(self, link, frame, to_broker):
-        if link.stalled or not link.open:
+    def _passes(self, connection, frame, to_broker):
+        if connection.stalled or not connection.open:
             return False
         if frame[0] != METHOD_FRAME:
             return True
@@ -117,12 +119,12 @@ class Proxy:
             for trap in self._traps:
                 if (trap.method, trap.to_broker) == (method, to_broker):
                     self._traps.remove(trap)
-                    link.spring(trap)
+                    connection.spring(trap)
                     return False
         return True
 
 
-class _Link:
+class _Connection:
     def __init__(self, *sockets):
         self._sockets = sockets
         self.open = True

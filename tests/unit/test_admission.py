@@ -29,7 +29,7 @@ def test_the_secondary_pool_runs_a_message_only_once_it_is_due():
     assert arrive(QueueRole.SECONDARY, {"due": NOW + 1}).delay_ms == 1
 
 
-def test_nonsense_parks_a_message_only_where_it_hides_a_time():
+def test_an_invalid_header_parks_a_message_only_where_it_hides_a_time():
     assert arrive(invalid_headers=["due"]).headers.reason == Reason.INVALID
     assert arrive(invalid_headers=["attempts"]) == Headers()
 

@@ -108,7 +108,7 @@ def test_written_values_read_back_here_and_in_pamqp(value):
     .map(lambda entries: b"\x20\x00" + sized(b"", table(entries))),
     st.binary(max_size=20),
 )  # fmt: skip
-def test_malformed_properties_and_nonsense_notes_never_raise(raw, body):
+def test_malformed_properties_and_invalid_headers_never_raise(raw, body):
     arrived = delivery(raw, body, redelivered=True)
     envelope = Envelope.open(arrived, "shop.emails.primary")
     message = Message(arrived, envelope)
@@ -180,6 +180,6 @@ def test_the_headers_of_format_1_keep_their_names_and_meaning():
     texts = "key pool exchange routing-key user-id expiration cc error reason stamp"
     stored = dict.fromkeys([*numbers.split(), "again"], 7) | dict.fromkeys(texts.split(), "seven")
     entries = header_entries(encode(headers={f"twopool-{k}": v for k, v in stored.items()}))
-    headers, nonsense = Headers.read(list(entries.items()))
+    headers, invalid = Headers.read(list(entries.items()))
     assert headers == Headers(**{name.replace("-", "_"): value for name, value in stored.items()})
-    assert not nonsense
+    assert not invalid

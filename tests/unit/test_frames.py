@@ -1,4 +1,4 @@
-"""The lane's reading and writing of frames, held against pamqp."""
+"""The transport's reading and writing of frames, held against pamqp."""
 
 import itertools
 import struct
