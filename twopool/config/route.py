@@ -85,7 +85,7 @@ class Primary(Section):
     """The pool for fresh messages."""
 
     concurrency: Slots = 16
-    """Runs at once, in each worker process."""
+    """Runs at once, in each worker."""
     demote_after: OptionalDuration = None
     """Move a message to the secondary queue once it has waited this long."""
 
