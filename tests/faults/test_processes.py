@@ -162,6 +162,20 @@ def test_a_process_that_cannot_start_is_reported_and_tried_ever_less_often(rig, 
     assert lines("lifespans") == ["left"] * 2
 
 
+def test_a_replacement_takes_its_share_of_the_runs_that_came_meanwhile(
+    rig, ledger, team, probe, write
+):
+    write("fragile.py", LIFESPAN)
+    worker = team(app="fragile:app")
+    write("broken", "")
+    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    worker.wait_for("no database")
+    ids = rig.send_all([{"gate": "go"}] * 32)
+    eventually(lambda: probe.sum("slots_in_use", pool="primary") == 32)
+    os.remove("broken")
+    eventually(lambda: ledger.started(ids))
+
+
 def test_a_route_whose_own_processes_cannot_start_hands_its_messages_back(rig, write, probe):
     write("fragile.py", LIFESPAN)
     rig.configure("[routes.work]\nexecutor = 'process'")

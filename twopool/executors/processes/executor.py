@@ -88,18 +88,21 @@ class ProcessExecutor:
 
     def place(self) -> None:
         if self._waiting and self._shared and (usable := self._shared.usable):
-            work, self._waiting = self._waiting, []
-            self._share_out(work, usable[: self._shared.least])
+            self._share_out(usable[: self._shared.least], self._shared.least)
         if self._isolated:
             self._place_isolated()
 
-    def _share_out(self, work: list[Work], processes: list[HandlerProcess]) -> None:
+    def _share_out(self, processes: list[HandlerProcess], wanted: int) -> None:
+        work = self._waiting
         loads = {process: len(self._assignment(process).numbers) for process in processes}
         even = -(-(sum(loads.values()) + len(work)) // len(loads))
+        if len(processes) < wanted:  # the missing one's share must not queue behind long runs
+            even = min(even, -(-self._slots // wanted))
         for process in sorted(processes, key=loads.__getitem__):
             if work and (room := even - loads[process]) > 0:
                 process.submit(self._runner, work[:room])
                 work = work[room:]
+        self._waiting = work
 
     def _place_isolated(self) -> None:
         free = self._slots - self._placed()
