@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     attempt: int
     pool: str
     began: float
+    at: float
+    group: str | None
     pid: int
     worker: int  # the id of its main process
 
@@ -36,11 +38,17 @@ class Ledger:
         self._partial = b""
         self._runs = defaultdict(list)
         self._successes = Counter()
+        self._done = []
         self._latest_success = defaultdict(float)  # by key
 
     def runs(self, id):
         self._catch_up()
         return list(self._runs.get(id, ()))
+
+    def done(self):
+        """Every success, in the order of the journal."""
+        self._catch_up()
+        return list(self._done)
 
     def attempts(self, id):
         return [run.attempt for run in self.runs(id)]
@@ -84,4 +92,5 @@ class Ledger:
                 self._runs[entry.id].append(entry)
             else:
                 self._successes[entry.id] += 1
+                self._done.append(entry)
                 self._latest_success[entry.key] = max(self._latest_success[entry.key], entry.began)

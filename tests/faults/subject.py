@@ -2,7 +2,7 @@
 
     sleep   take this many seconds
     gate    wait until a file of this name exists; `gate_again` replaces it on a redelivery
-    fail    fail this many attempts
+    fail    fail this many attempts; or with `fail_until`, until a file of that name exists
     do      one of `MISDEEDS`
 
 A route with a buffer gets a batch handler, and one named "plain..." a handler in a thread.
@@ -70,6 +70,8 @@ def note(event, message, began):
         "attempt": message.attempt,
         "pool": message.pool,
         "began": began,
+        "at": time.time(),
+        "group": message.group,
         "pid": os.getpid(),
         "worker": os.getsid(0),
     }
@@ -86,7 +88,8 @@ async def linger(message):
 
 def finish(message, began):
     MISDEEDS[message.data.get("do")](message)
-    if message.attempt <= message.data.get("fail", 0):
+    is_down = not Path(message.data.get("fail_until", ".")).exists()
+    if is_down or message.attempt <= message.data.get("fail", 0):
         raise RuntimeError("as ordered")
     note("done", message, began)
 

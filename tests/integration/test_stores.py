@@ -5,11 +5,13 @@ import os
 import signal
 import struct
 import time
+from contextlib import closing, suppress
 
 import pytest
 from redis import Redis
 
 from tests.support import soon
+from tests.support.redis_server import RedisServer
 from twopool.clock import Clock
 from twopool.errors import ConfigError
 from twopool.fleet.failsafe import FailSafe, open_store
@@ -254,3 +256,46 @@ def test_a_bad_url_is_refused_without_showing_it(url):
     with pytest.raises(ConfigError, match="TWOPOOL_DEDUP_URL") as caught:
         open_store(url, Clock())
     assert "secret" not in str(caught.value)
+
+
+async def test_a_server_whose_clock_is_set_back_drops_no_waiting_duplicate(redis_url):
+    """To a worker, that is the same as its own clock leaping ahead."""
+    leap = 0
+    store = RedisStore(redis_url, Clock(lambda: time.monotonic() + leap))
+    await store.connect()
+    await run(store)
+    waiting, leap = arrival(), 60
+    assert isinstance(await begin(store, waiting), Ticket)
+    await store.close()
+
+
+async def test_after_a_failover_behind_one_address_it_turns_to_the_new_primary(
+    redis_server, admin, free_port, tmp_path
+):
+    promoted = RedisServer(free_port, tmp_path)
+    promoted.start()
+    target = redis_server.port
+
+    async def carry(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def balance(reader, writer):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", target)
+        await asyncio.gather(carry(reader, to_server), carry(from_server, writer))
+
+    balancer = await asyncio.start_server(balance, "127.0.0.1", 0)
+    store = open_store(f"redis://127.0.0.1:{balancer.sockets[0].getsockname()[1]}", Clock())
+    try:
+        await store.connect()
+        target = free_port
+        admin.replicaof("127.0.0.1", free_port)
+        await run(store)
+        assert not store.is_shared
+        await soon(lambda: store.is_shared)
+        assert (await run(store)).overtaken is False
+    finally:
+        await store.close()
+        balancer.close()
+        promoted.kill()

@@ -117,7 +117,7 @@ class _Simulation:
         while self._running and self._running[0].ended <= now:
             run = self._running.popleft()
             self._held -= len(run.jobs)
-            for _, claim, ticket in run.lease.tickets if run.lease else ():
+            for _, claim, ticket in run.tickets:
                 self._records[claim.key].finish(ticket, True, self._rules, micros(now))
             self._scheduler.released([run], now)
         self._scheduler.advance(now)
@@ -130,7 +130,7 @@ class _Simulation:
             verdicts = [
                 records[c.key].begin(c, c.arrived, rules, at) for c in scheduler.claim(runs)
             ]
-            for run in scheduler.decide(runs, verdicts, 0, now):
+            for run in scheduler.decide(runs, verdicts, now):
                 self._start(run)
         self._held -= len(scheduler.take_folded())
         ends = self._running[0].ended if self._running else math.inf

@@ -177,6 +177,36 @@ class Dedup(Section):
     """At most one run for a key in this time."""
 
 
+class Limit(Section):
+    """The most that the whole fleet runs, in both pools together. The primary pool goes first."""
+
+    concurrency: Annotated[Count | None, optional(Count)] = None
+    """Runs at once."""
+    rate: OptionalRate = None
+    """Runs in a period."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.concurrency or self.rate)
+
+
+class GroupBreaker(Section):
+    """Stop a group whose runs keep failing, and try it with one run now and then."""
+
+    failures: Count = 10
+    """Failures in a row that open the group's breaker."""
+    cooldown: Duration = 30.0
+    """The pause before a trial run."""
+
+
+class Group(Limit):
+    """Whose each message is, so that one customer never delays the others. Limits are for each."""
+
+    key: Annotated[tuple[KeySource, ...], _OneOrMany] = ()
+    """As dedup.key. Unset, the producer's twopool-group header."""
+    breaker: Annotated[GroupBreaker | None, optional(GroupBreaker)] = None
+
+
 class Route(Section):
     """One kind of work: its queues, its two pools and its handler."""
 
@@ -198,6 +228,24 @@ class Route(Section):
     breaker: Annotated[BreakerSettings | None, optional(BreakerSettings)] = None
     buffer: Annotated[BufferSettings | None, optional(BufferSettings)] = None
     dedup: Annotated[Dedup | None, optional(Dedup)] = None
+    limit: Annotated[Limit | None, optional(Limit)] = None
+    group: Annotated[Group | None, optional(Group)] = None
+
+    @property
+    def has_fleet_limits(self) -> bool:
+        group = self.group or Group()
+        return bool((self.limit and self.limit.is_set) or group.is_set or group.breaker)
+
+    @property
+    def needs_one_view(self) -> bool:
+        """Whether its workers must share a store, or else leave it to one owner."""
+        return self.kind in (Kind.REFERENCE, Kind.SIGNAL) or self.has_fleet_limits
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.limit and not self.limit.is_set:
+            raise BadSetting(["limit"], ": give a concurrency or a rate, or set limit = false")
+        return self
 
     def slots(self, pool: str) -> int:
         return (self.primary if pool == "primary" else self.secondary).concurrency

@@ -5,8 +5,6 @@ local CALL_SIZE = struct.size(CALL)
 local COVERED, WAIT, TICKET, LATEST, OVERTAKEN, FORGOTTEN = 0, 1, 2, 3, 4, 5
 local PATIENT, HURRIED, BEHIND = 1, 2, 4
 
-local time = redis.call('TIME')
-local now = time[1] * 1000000 + time[2]
 local poll = tonumber(ARGV[2])
 
 -- The last key names this server's clock. The first caller to find no name gives it one.
@@ -14,6 +12,16 @@ local clock = tonumber(redis.call('GET', KEYS[#KEYS]))
 if not clock then
   redis.call('SET', KEYS[#KEYS], ARGV[3])
   clock = tonumber(ARGV[3])
+end
+
+-- Its time never goes back. A caller says how late it must be at least, and if the server's clock
+-- was set back, an offset makes up for that, with a second to spare: later is the safe side.
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2] + (tonumber(redis.call('GET', KEYS[#KEYS - 1])) or 0)
+local shortfall = tonumber(ARGV[4]) == clock and tonumber(ARGV[5]) - now or 0
+if shortfall > 0 then
+  redis.call('INCRBY', KEYS[#KEYS - 1], string.format('%d', shortfall + 1000000))
+  now = now + shortfall + 1000000
 end
 
 local function has(flags, flag) return bit.band(flags, flag) > 0 end
@@ -66,7 +74,7 @@ local function finish(r, rules, succeeded, number, began)
 end
 
 local replies = {}
-for index = 1, #KEYS - 1 do
+for index = 1, #KEYS - 2 do
   -- x and y are a ticket's number and time when finishing, and otherwise a stamp and an age.
   local finishing, payload, pool, flags, window, lease, keep, stamp_clock, x, y =
     struct.unpack(CALL, ARGV[1], 1 + (index - 1) * CALL_SIZE)
@@ -80,4 +88,4 @@ for index = 1, #KEYS - 1 do
   if kind >= TICKET then save(KEYS[index], record, keep) end
   replies[index] = struct.pack(REPLY, kind, a, b)
 end
-return { clock, table.concat(replies) }
+return { clock, table.concat(replies), now }

@@ -11,6 +11,7 @@ from twopool.extras import needs_extra
 from twopool.fleet.memory import MemoryStore
 from twopool.fleet.store import Finished, Store, StoreDown
 from twopool.policy.dedup import UNKNOWN_ENDING, Claim, Ending, Rules, Verdict
+from twopool.policy.limits import POLL, Grant, Health, Limits, Refusal, Released
 
 log = logging.getLogger("twopool.dedup")
 
@@ -24,7 +25,7 @@ def open_store(url: str | None, time: Clock) -> Store:
 
 
 class FailSafe:
-    is_remote = True
+    """A route that needs one view notices the change by `lapses`, and then takes an owner."""
 
     def __init__(self, shared: Store, time: Clock) -> None:
         self.lapses = 0
@@ -35,6 +36,10 @@ class FailSafe:
     @property
     def clock(self) -> str:
         return self._store.clock
+
+    @property
+    def is_shared(self) -> bool:
+        return self._store is self._shared
 
     async def connect(self) -> None:
         try:
@@ -60,6 +65,23 @@ class FailSafe:
             self._fall_back(fault)
             return [UNKNOWN_ENDING] * len(runs)
 
+    async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
+        store = self._store
+        try:
+            answers = await store.acquire(groups, limits)
+            if store is self._store:
+                return answers
+        except StoreDown as fault:
+            self._fall_back(fault)
+        return [Refusal(POLL, is_for_route=True, is_open=False)] * len(groups)
+
+    async def release(self, runs: Sequence[tuple[Grant, Health]], limits: Limits) -> list[Released]:
+        try:
+            return await self._store.release(runs, limits)
+        except StoreDown as fault:
+            self._fall_back(fault)
+            return [Released(is_forgiven=False, is_open=False)] * len(runs)
+
     async def close(self) -> None:
         if self._probing is not None:
             self._probing.cancel()
@@ -67,7 +89,10 @@ class FailSafe:
 
     def _fall_back(self, fault: StoreDown) -> None:
         if self._store is self._shared:
-            log.warning("the dedup store is down, so duplicates may run: %s", fault)
+            log.warning(
+                "the dedup store is down, so duplicates may run, and routes take owners: %s",
+                fault,
+            )
             self._use(MemoryStore(self._time))
             self._probing = asyncio.create_task(self._come_back())
 

@@ -1,4 +1,4 @@
-"""Dedup records in this process's memory. The least recently used are forgotten."""
+"""A store in this process's memory."""
 
 import secrets
 import struct
@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 from twopool.clock import Clock
 from twopool.fleet.store import Finished
+from twopool.policy import limits as limiting
 from twopool.policy.dedup import Claim, Ending, Record, Rules, Stamp, Verdict, micros
+from twopool.policy.limits import Cap, Grant, GroupState, Health, Limits, Refusal, Released
 
+_FEW_GROUPS = 1000
 KEPT = 150_000  # the latest keys; up to as many older ones stay too
 
 # As objects, this many records would make each full garbage collection a pause of 100 ms.
@@ -15,7 +18,9 @@ _RECORD = struct.Struct("6q")
 
 
 class MemoryStore:
-    is_remote = False
+    """Of dedup records, and of groups that have failed, the least recently used are forgotten."""
+
+    is_shared = False
     lapses = 0
 
     def __init__(self, time: Clock, kept: int = KEPT) -> None:
@@ -24,6 +29,9 @@ class MemoryStore:
         self._kept = kept
         self._recent: dict[bytes, bytes] = {}
         self._older: dict[bytes, bytes] = {}
+        self._routes: dict[str, Cap] = {}
+        self._groups: dict[tuple[str, str], GroupState] = {}
+        self._sweep_at = _FEW_GROUPS
 
     async def connect(self) -> None:
         pass
@@ -44,8 +52,45 @@ class MemoryStore:
             self._save(key, record)
         return endings
 
+    async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
+        now, is_first = self._monotonic(), True
+        answers: list[Grant | Refusal] = []
+        if len(self._groups) > self._sweep_at:
+            self._sweep(now)
+        for name in groups:
+            route, group = self._caps(limits, name)
+            refusal = limiting.acquire(route, group, "", limits.is_primary, is_first, now)
+            answers.append(refusal or Grant("", name, now, group is not None and group.is_open))
+            is_first &= refusal is not None
+        return answers
+
+    async def release(self, runs: Sequence[tuple[Grant, Health]], limits: Limits) -> list[Released]:
+        now = self._monotonic()
+        return [
+            limiting.release(*self._caps(limits, grant.group), grant, health, now)
+            for grant, health in runs
+        ]
+
     async def close(self) -> None:
         self._recent, self._older = {}, {}
+
+    def _caps(self, limits: Limits, name: str | None) -> tuple[Cap, GroupState | None]:
+        if limits.scope not in self._routes:
+            self._routes[limits.scope] = Cap(limits.route)
+        if name is None:
+            return self._routes[limits.scope], None
+        group = self._groups.pop((limits.scope, name), None) or GroupState.new(limits)
+        self._groups[limits.scope, name] = group
+        return self._routes[limits.scope], group
+
+    def _sweep(self, now: float) -> None:
+        spare = len(self._groups) - self._kept
+        self._groups = {
+            key: group
+            for age, (key, group) in enumerate(self._groups.items())
+            if not (group.cap.is_at_rest(now) if age < spare else group.is_at_rest(now))
+        }
+        self._sweep_at = 2 * len(self._groups) + _FEW_GROUPS
 
     def _load(self, key: bytes) -> Record:
         packed = self._recent.get(key) or self._older.get(key)

@@ -1,9 +1,10 @@
-"""Dedup records in Redis or Valkey, shared by a fleet. All calls of one turn travel together."""
+"""A store in Redis or Valkey, shared by a fleet."""
 
 import asyncio
 import secrets
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from urllib.parse import urlsplit
 
@@ -13,15 +14,17 @@ from redis.backoff import NoBackoff
 
 from twopool.clock import Clock
 from twopool.errors import ConfigError
+from twopool.fleet.batching import Batcher
+from twopool.fleet.redis_limits import CLOCK_KEY, OFFSET_KEY, RedisLimits
 from twopool.fleet.store import Finished, StoreDown
 from twopool.policy import dedup
 from twopool.policy.dedup import Claim, Covered, Ending, Rules, Stamp, Ticket, Verdict, Wait, micros
+from twopool.policy.limits import Grant, Health, Limits, Refusal, Released
 
-TIMEOUT = 1
+RENEW_EVERY = 1  # seconds
 KEEP_MS = 3_600_000  # beyond a window: how long a success can still retire older references
 
-# Not the server's address: every machine's "localhost" has a clock of its own.
-_CLOCK_KEY = b"twopool:clock"
+_DRIFT = 0.999  # the server's clock is taken to run at least this fast
 _PROBE = Claim(b"twopool:probe", arrived=0, hurried=True)
 
 _CALL = struct.Struct(">BBBBdddddd")
@@ -33,7 +36,9 @@ _Reply = tuple[int, float, float]
 
 
 class RedisStore:
-    is_remote = True
+    """The server names its own clock, since every machine's "localhost" has another."""
+
+    is_shared = True
     lapses = 0
 
     def __init__(self, url: str, time: Clock) -> None:
@@ -41,12 +46,14 @@ class RedisStore:
         self._redis = _client(url)
         self._monotonic = time.monotonic
         self._script = self._redis.register_script((files(__package__) / "dedup.lua").read_text())
-        self._keys: list[bytes] = []
-        self._calls: list[bytes] = []
-        self._callers: list[tuple[asyncio.Future[list[_Reply]], int, int]] = []
-        self._pump: asyncio.Task[None] | None = None
+        self._batcher = Batcher(self._send)
+        self._limits = RedisLimits(self._redis, lambda: self._clock_number)
+        self._heard = (0, 0.0)  # the server's time in its last answer, and when that came
+        self._renewing: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
+        self._limits.forget()
+        await self._redis.connection_pool.disconnect()  # the address may lead elsewhere by now
         await self.begin([_PROBE], Rules(False, 0, 0, 0))  # it writes, so a full server refuses
 
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
@@ -60,10 +67,26 @@ class RedisStore:
         replies = await self._ask(calls, rules, finishing=True)
         return [Ending(Stamp(self.clock, int(now)), _OVERTAKEN[kind]) for kind, now, _ in replies]
 
+    async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
+        self._renewing = self._renewing or asyncio.create_task(self._renew())
+        return await self._limits.acquire(groups, limits)
+
+    async def release(self, runs: Sequence[tuple[Grant, Health]], limits: Limits) -> list[Released]:
+        return await self._limits.release(runs, limits)
+
     async def close(self) -> None:
-        if self._pump is not None:
-            self._pump.cancel()
+        if self._renewing is not None:
+            self._renewing.cancel()
+        self._batcher.close()
+        self._limits.batcher.close()
         await self._redis.aclose()
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_EVERY)
+            with suppress(StoreDown):  # the next run's call finds that out too
+                await self._limits.renew()
+                await self.begin([_PROBE], Rules(False, 0, 0, 0))  # to learn of a new clock
 
     def _name_clock(self, number: int) -> None:
         self.clock, self._clock_number = f"redis-{number}", number
@@ -71,42 +94,22 @@ class RedisStore:
     async def _ask(
         self, calls: Sequence[tuple[bytes, int, int, int]], rules: Rules, finishing: bool
     ) -> list[_Reply]:
-        if not calls:
-            return []
         payload, pool, window, lease = rules
         keep = (window + lease) // 1000 + (1 if payload else KEEP_MS)
-        clock = self._clock_number
-        future: asyncio.Future[list[_Reply]] = asyncio.get_running_loop().create_future()
-        self._callers.append((future, len(self._keys), len(self._keys) + len(calls)))
-        for key, flags, x, y in calls:
-            self._keys.append(key)
-            self._calls.append(
-                _CALL.pack(finishing, payload, pool, flags, window, lease, keep, clock, x, y)
-            )
-        self._pump = self._pump or asyncio.create_task(self._send_all())
-        return await future
+        terms = (window, lease, keep, self._clock_number)
+        return await self._batcher.ask(
+            [(key, _CALL.pack(finishing, payload, pool, f, *terms, x, y)) for key, f, x, y in calls]
+        )
 
-    async def _send_all(self) -> None:
-        while self._callers:
-            keys, calls, callers = self._keys, self._calls, self._callers
-            self._keys, self._calls, self._callers = [], [], []
-            try:
-                replies = await self._send(keys, calls)
-            except Exception as error:  # whatever it is, no caller may be left waiting
-                for future, _, _ in callers:
-                    if not future.done():
-                        future.set_exception(StoreDown(str(error) or "no answer in time"))
-            else:
-                for future, start, end in callers:
-                    if not future.done():
-                        future.set_result(replies[start:end])
-        self._pump = None
-
-    async def _send(self, keys: list[bytes], calls: list[bytes]) -> list[_Reply]:
-        arguments: list[bytes | int] = [b"".join(calls), dedup.POLL, secrets.randbits(46) + 1]
-        async with asyncio.timeout(TIMEOUT):
-            clock, answer = await self._script([*keys, _CLOCK_KEY], arguments)
+    async def _send(self, calls: list[tuple[bytes, bytes]]) -> list[_Reply]:
+        keys, packed = zip(*calls, strict=True)
+        then, heard_at = self._heard
+        earliest = then and then + micros((self._monotonic() - heard_at) * _DRIFT)
+        names = (secrets.randbits(46) + 1, self._clock_number)  # a new one, and the known one
+        arguments: list[bytes | int] = [b"".join(packed), dedup.POLL, *names, earliest]
+        clock, answer, now = await self._script([*keys, OFFSET_KEY, CLOCK_KEY], arguments)
         self._name_clock(clock)
+        self._heard = (now, self._monotonic())
         return list(_REPLY.iter_unpack(answer))
 
 

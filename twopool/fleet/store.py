@@ -1,9 +1,10 @@
-"""What the runtime asks of a store of dedup records."""
+"""What the runtime asks of a store: dedup records, and limits."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 from twopool.policy.dedup import Claim, Ending, Rules, Ticket, Verdict
+from twopool.policy.limits import Grant, Health, Limits, Refusal, Released
 
 Finished = tuple[bytes, Ticket, bool]  # the key, its ticket, and whether the run succeeded
 
@@ -13,7 +14,11 @@ class StoreDown(Exception):
 
 
 class Store(Protocol):
-    is_remote: bool
+    """Its calls take effect in the order in which they are made."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other workers use it too, just now."""
 
     @property
     def clock(self) -> str:
@@ -29,5 +34,12 @@ class Store(Protocol):
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]: ...
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]: ...
+
+    async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
+        """For one run of each of these groups."""
+
+    async def release(
+        self, runs: Sequence[tuple[Grant, Health]], limits: Limits
+    ) -> list[Released]: ...
 
     async def close(self) -> None: ...

@@ -13,6 +13,7 @@ from twopool.log_limit import LogLimit
 from twopool.loop_budget import LoopBudget
 from twopool.pipeline.consume import Repair
 from twopool.pipeline.job import Job
+from twopool.pipeline.labels import Reader, label_reader
 from twopool.pipeline.quarantine import Quarantine
 from twopool.pipeline.settle import Settler
 from twopool.pipeline.spec import PoolSpec
@@ -54,6 +55,7 @@ class Admission:
         self._primary_queue = spec.names.queue(spec.name, QueueRole.PRIMARY)
         self._warnings = LogLimit(log)
         self._has_tasks = spec.route.format == "celery"  # their times are in Celery's headers
+        self._read_group = label_reader(spec.route.group.key) if spec.route.group else None
 
     def add(self, jobs: list[Job]) -> None:
         self._inbox.extend(jobs)
@@ -74,11 +76,20 @@ class Admission:
         while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
             take = self._inbox.popleft
             jobs = [take() for _ in range(min(len(self._inbox), _BETWEEN_CHECKS))]
-            is_fresh = (lambda _: False) if self._has_tasks else _is_fresh
-            self._on_jobs([job for job in jobs if is_fresh(job) or self._examine(job, True)])
+            for job in jobs if self._has_tasks else ():
+                self._open(job)
+            if self._read_group is not None:
+                self._label(jobs, self._read_group)
+            self._on_jobs([job for job in jobs if _is_fresh(job) or self._examine(job, True)])
         self._is_draining = bool(self._inbox)
         if self._inbox:
             self._budget.then(self._drain)
+
+    def _label(self, jobs: list[Job], read_group: Reader) -> None:
+        for job in jobs:
+            if not _is_fresh(job):
+                self._open(job)
+            job.group = read_group(job.message())
 
     def _open(self, job: Job) -> Envelope:
         if job.envelope is None:
@@ -127,4 +138,4 @@ class Admission:
 
 
 def _is_fresh(job: Job) -> bool:
-    return job.role is QueueRole.PRIMARY and is_plain(job.delivery)
+    return job.envelope is None and job.role is QueueRole.PRIMARY and is_plain(job.delivery)

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any
 
 from twopool.bodies.decode import decode_bytes, decode_json
@@ -19,6 +20,7 @@ from twopool.pipeline.job import Job, Run, Token
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy.dedup import Claim, Stamp, micros
 from twopool.policy.keys import key_includes_body, route_key_reader
+from twopool.wire.tables import raw_text
 
 log = logging.getLogger("twopool.worker")
 
@@ -105,6 +107,8 @@ class Claims:
 
     def _set_key(self, job: Job, key: bytes | None) -> None:
         if key is not None and job.claim is not None:
+            if job.group is not None:  # two customers may use one id
+                key = sha256(raw_text(job.group) + key).digest()[:16]
             job.claim.key = self._prefix + key
         else:
             job.claim = None

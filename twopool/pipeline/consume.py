@@ -13,6 +13,7 @@ from twopool.headers import QueueRole
 from twopool.pipeline.job import Job
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy.prefetch import Demand, Prefetch
+from twopool.topology.names import overflow
 from twopool.wire.frames import Delivery
 
 log = logging.getLogger("twopool.worker")
@@ -22,6 +23,7 @@ class Pause(StrEnum):
     """Why a pool takes no work. It goes on once no reason is left."""
 
     STOPPING = "the worker is stopping"
+    STANDBY = "another worker owns its route"
     NO_EXECUTOR = "it has nowhere to run its handler"
 
 
@@ -61,8 +63,13 @@ class Consumer:
         pauses: Pauses,
         sizing: Prefetch,
         now: Callable[[], float],
+        number: int | None = None,
     ) -> None:
-        self.queue = spec.names.queue(spec.name, role)
+        """With a `number`, it reads that overflow queue in place of the role's own."""
+        named_for = spec.name if number is None else overflow(spec.name, number)
+        self.queue = spec.names.queue(named_for, role)
+        self.received = 0
+        self._number = number
         self.on_jobs: Callable[[list[Job]], None] = lambda _: None
         self.on_loss: Callable[[], None] = lambda: None
         self.prefetch = 0  # as the broker has it; 0 while there is no consumer
@@ -111,7 +118,11 @@ class Consumer:
             size = sum([len(each.body) + len(each.properties) for each in deliveries])
             self._sizing.weigh(len(deliveries), size)
             role, arrived = self._role, self._now() - subscription.waited
-            self.on_jobs([Job(each, subscription, role, arrived) for each in deliveries])
+            jobs = [Job(each, subscription, role, arrived) for each in deliveries]
+            for job in jobs if self._number is not None else ():
+                job.overflow = self._number
+            self.received += len(jobs)
+            self.on_jobs(jobs)
 
         spec = self._spec
         await self._repair.check_may_consume(spec.name)

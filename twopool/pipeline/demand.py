@@ -15,7 +15,8 @@ MOST_MOVING = {QueueRole.PRIMARY: 2000, QueueRole.SECONDARY: 0}
 _DONE = (Outcome.SUCCEEDED, Outcome.PARKED, Outcome.RERUN)
 _LATER = (Outcome.RETRIED, Outcome.POSTPONED)
 _HANDLED = {QueueRole.PRIMARY: (*_DONE, *_LATER), QueueRole.SECONDARY: _DONE}
-_PASSED = (Outcome.FOLDED, Outcome.SCHEDULED, Outcome.DEMOTED, Outcome.SUSPECTED)
+_MOVED = (Outcome.SCHEDULED, Outcome.DEMOTED, Outcome.OVERFLOWED, Outcome.SUSPECTED)
+_PASSED = (Outcome.FOLDED, *_MOVED)
 
 
 def prefetch_for(spec: PoolSpec) -> Prefetch:

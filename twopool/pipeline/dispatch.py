@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 
 from twopool.clock import Clock
-from twopool.pipeline.consume import Pauses
 from twopool.pipeline.execute import Execution
 from twopool.pipeline.job import Job, Run
 from twopool.pipeline.leases import Leases
 from twopool.pipeline.outcomes import Outcomes
 from twopool.pipeline.schedule import Scheduler
-from twopool.policy.dedup import Claim, micros
+from twopool.policy.dedup import micros
 
 
 class Dispatcher:
@@ -23,7 +22,7 @@ class Dispatcher:
         leases: Leases | None,
         execution: Execution,
         outcomes: Outcomes,
-        pauses: Pauses,
+        may_start: Callable[[], bool],
         clock: Clock,
         on_fault: Callable[[BaseException], None],
     ) -> None:
@@ -34,7 +33,7 @@ class Dispatcher:
         self._leases = leases
         self._execution = execution
         self._outcomes = outcomes
-        self._pauses = pauses
+        self._may_start = may_start
         self._now = clock.monotonic
         self._on_fault = on_fault
         self._asking = 0  # runs that wait for the store
@@ -49,6 +48,10 @@ class Dispatcher:
         self._scheduler.add(jobs, self._now())
         self.dispatch_soon()
 
+    def freed(self, ended: Sequence[str], recovered: Sequence[str]) -> None:
+        self._scheduler.freed(ended, recovered, self._now())
+        self.dispatch_soon()
+
     def dispatch_soon(self) -> None:
         """Once for all that comes in this turn of the loop."""
         if not self._is_due:
@@ -58,13 +61,13 @@ class Dispatcher:
     def dispatch(self) -> None:
         self._is_due = False
         scheduler, now = self._scheduler, self._now()
-        if not self._pauses.reasons:
+        if self._may_start():
             ahead = scheduler.may_run_ahead and (not self._leases or self._leases.may_come_early)
             room = self._execution.room(ahead=ahead) - self._asking
             if runs := scheduler.take(max(room, 0), now):
                 self._start(runs, now)
-            self._set_timer(scheduler.wake_at, now)
             self.after_dispatch()
+            self._set_timer(scheduler.wake_at, now)
         if folded := scheduler.take_folded():
             self._outcomes.folded(folded)
 
@@ -89,16 +92,22 @@ class Dispatcher:
             self._execution.start(runs)
         else:
             self._asking += len(runs)
-            self._send(self._acquire(self._leases, runs, self._scheduler.claim(runs)))
+            self._send(self._acquire(self._leases, runs))
 
-    async def _acquire(self, leases: Leases, runs: list[Run], claims: list[Claim]) -> None:
-        verdicts = await leases.acquire(claims)
-        self._asking -= len(runs)
-        runs = self._scheduler.decide(runs, verdicts, leases.store.lapses, self._now())
-        if self._pauses.reasons:
-            self._returned(runs)
+    async def _acquire(self, leases: Leases, asked: list[Run]) -> None:
+        scheduler, runs = self._scheduler, asked
+        if refusals := await leases.reserve(asked):
+            runs = [run for run in asked if run.lease is not None]
+        scheduler.refused(len(asked), refusals, self._now())
+        verdicts = await leases.acquire(scheduler.claim(runs))
+        self._asking -= len(asked)
+        needed = scheduler.decide(runs, verdicts, self._now())
+        if len(needed) < len(runs):
+            self._send(leases.release([run for run in runs if not run.jobs], have_ended=False))
+        if self._may_start() and leases.are_current(needed):
+            self._execution.start(needed)
         else:
-            self._execution.start(runs)
+            self._returned(needed)
         self.dispatch_soon()
 
     def _ended(self, runs: list[Run]) -> None:
@@ -126,12 +135,13 @@ class Dispatcher:
         await leases.release(runs, have_ended=False)
         self._scheduler.released(runs, self._now())
         for run in runs:
-            for _, claim, _ in run.lease.tickets if run.lease and run.was_cut else ():
+            for _, claim, _ in run.tickets if run.was_cut else ():
                 # It may have written old data up to now, and has used up its key's window.
                 claim.stamp, claim.arrived, claim.hurried = None, micros(self._now()), True
         self._put_back(runs)
 
     def _put_back(self, runs: list[Run]) -> None:
+        self._outcomes.settle_lost(runs)
         self._scheduler.put_back(runs, self._now())
         self.dispatch_soon()
 

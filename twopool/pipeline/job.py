@@ -1,5 +1,6 @@
 """What passes from stage to stage: a delivery as a job, and the jobs of one call as a run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from twopool.bodies.decode import Decoder, decode_json
@@ -9,6 +10,7 @@ from twopool.executors.packing import Packed, pack
 from twopool.headers import Headers, QueueRole
 from twopool.message import Message, about
 from twopool.policy.dedup import Claim, Stamp, Ticket
+from twopool.policy.limits import Grant
 from twopool.policy.retry import Failure
 from twopool.wire.frames import Delivery
 
@@ -31,6 +33,7 @@ class Job:
     claim: Claim | None = None  # only on a route that folds
     token: Token | None = None
     group: str | None = None
+    overflow: int | None = None  # the number of the overflow queue that it came from
     copies = 1
 
     def __init__(self, delivery: Delivery, source: Subscription, role: QueueRole, now: float):
@@ -97,20 +100,22 @@ class Job:
 
 
 class Lease:
-    """The store's leave for a run: a ticket for each of its jobs that has a key."""
+    """The store's leave for a run, which holds only as long as the view's `epoch` does."""
 
-    __slots__ = ("lapses", "tickets")
+    __slots__ = ("epoch", "grant")
 
-    def __init__(self, tickets: list[tuple[Job, Claim, Ticket]], lapses: int) -> None:
-        self.tickets = tickets
-        self.lapses = lapses
+    def __init__(self, epoch: tuple[int, int, bool], grant: Grant | None = None) -> None:
+        self.epoch = epoch
+        self.grant = grant
 
 
 class Run:
     """One call of the handler. Each stage fills in its part."""
 
     is_isolated = False  # it may end its process, and so gets one to itself
+    group: str | None = None
     lease: Lease | None = None
+    tickets: Sequence[tuple[Job, Claim, Ticket]] = ()  # for each job that has a key
 
     sent = began = ended = 0.0
     was_cut = False  # it had begun when it was returned

@@ -1,35 +1,103 @@
 """Asking the store before runs start, and telling it how they went. Each call covers many runs."""
 
-from twopool.fleet.store import Store
-from twopool.pipeline.job import Run
+from twopool.fleet.view import View
+from twopool.pipeline.job import Lease, Run
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy import dedup
 from twopool.policy.dedup import UNKNOWN_ENDING, Claim, Rules, Verdict, must_run_again
+from twopool.policy.limits import Grant, Health, Limits, Refusal
+from twopool.policy.retry import downstream_works
+
+_HEALTH = {True: Health.WORKS, False: Health.FAILS, None: Health.UNKNOWN}
 
 
 class Leases:
     """One pool's dealings with the store."""
 
-    def __init__(self, store: Store, rules: Rules) -> None:
-        self.store = store
-        # A reference's window begins with its ticket, so that must not come early.
-        self.may_come_early = rules.payload or not rules.window
-        self._rules = rules
+    def __init__(self, spec: PoolSpec, view: View) -> None:
+        route = spec.route
+        self._view = view
+        self._store = view.store
+        self._rules = Rules.of(route, secondary=spec.is_secondary)
+        self._limits = None
+        if route.has_fleet_limits:
+            self._limits = Limits.of(route, spec.scope, is_primary=not spec.is_secondary)
+        # A reference's window begins with its ticket, and a rate counts a run from its grant.
+        self.may_come_early = not self._limits and (self._rules.payload or not self._rules.window)
+
+    @staticmethod
+    def are_needed(spec: PoolSpec) -> bool:
+        return dedup.folds(spec.route) or spec.route.has_fleet_limits
+
+    async def reserve(self, runs: list[Run]) -> list[tuple[Run, Refusal]]:
+        """It gives each run a lease, or else returns it with the refusal."""
+        epoch = self._view.epoch
+        if self._limits is None:
+            lease = Lease(epoch)
+            for run in runs:
+                run.lease = lease
+            return []
+        answers = await self._store.acquire([run.group for run in runs], self._limits)
+        refused = []
+        for run, answer in zip(runs, answers, strict=True):
+            if isinstance(answer, Grant):
+                run.lease, is_open = Lease(epoch, answer), answer.is_probe
+            else:
+                refused.append((run, answer))
+                is_open = answer.is_open
+            if run.group is not None and self._limits.breaker and epoch == self._view.epoch:
+                self._hear(run.group, is_open)
+        return refused
 
     async def acquire(self, claims: list[Claim]) -> list[Verdict]:
-        return await self.store.begin(claims, self._rules)
+        return await self._store.begin(claims, self._rules) if claims else []
+
+    def are_current(self, runs: list[Run]) -> bool:
+        """Whether the view is still the one under which they were reserved together."""
+        return not runs or (runs[0].lease is not None and runs[0].lease.epoch == self._view.epoch)
 
     async def release(self, runs: list[Run], *, have_ended: bool) -> None:
         """It gives each run its `endings`. Unless they `have_ended`, none of them succeeded."""
-        lapses = self.store.lapses
+        if self._limits is not None:
+            await self._release_grants(runs, self._limits, have_ended)
+        leased = [(run, run.lease) for run in runs if run.lease and run.tickets]
+        lapses = self._store.lapses
         finished = [
             (claim.key, ticket, have_ended and not (run.failures and job in run.failures))
-            for run in runs
-            if run.lease and run.lease.lapses == lapses  # or its tickets are from another store
-            for job, claim, ticket in run.lease.tickets
+            for run, lease in leased
+            if lease.epoch[0] == lapses  # or else its tickets are from another store
+            for job, claim, ticket in run.tickets
         ]
-        answers = iter(await self.store.finish(finished, self._rules))
+        answers = iter(await self._store.finish(finished, self._rules) if finished else ())
+        epoch, rules = self._view.epoch, self._rules
+        for run, lease in leased:
+            run.endings = endings = {}
+            for job, claim, _ in run.tickets:
+                stamp, overtaken = next(answers) if lease.epoch[0] == lapses else UNKNOWN_ENDING
+                if lease.epoch != epoch:  # another worker may have run its key meanwhile
+                    stamp, overtaken = UNKNOWN_ENDING.stamp, True
+                endings[job] = stamp, must_run_again(claim, overtaken, rules)
+
+    async def _release_grants(self, runs: list[Run], limits: Limits, have_ended: bool) -> None:
+        granted = []
         for run in runs:
-            if run.lease is not None:
-                run.endings = endings = {}
-                for job, claim, _ in run.lease.tickets:
-                    ending = next(answers) if run.lease.lapses == lapses else UNKNOWN_ENDING
-                    endings[job] = ending.stamp, must_run_again(claim, ending[1], self._rules)
+            if run.lease and run.lease.grant and run.lease.epoch[0] == self._store.lapses:
+                works = downstream_works(len(run.jobs), run.failures) if have_ended else None
+                has_begun = have_ended or run.was_cut
+                granted.append(
+                    (run, run.lease.grant, _HEALTH[works] if has_begun else Health.UNUSED)
+                )
+                run.lease.grant = None
+        answers = await self._store.release([each[1:] for each in granted], limits)
+        for (run, grant, _), (is_forgiven, is_open) in zip(granted, answers, strict=True):
+            run.is_forgiven |= is_forgiven
+            if grant.group is not None and limits.breaker:
+                self._hear(grant.group, is_open)
+        groups = [grant.group for _, grant, _ in granted if grant.group is not None]
+        for listener in self._view.on_released if granted else ():
+            listener(groups, ())
+
+    def _hear(self, group: str, is_open: bool) -> None:
+        if self._view.hear_of_breaker(group, is_open):
+            for listener in self._view.on_released:
+                listener((), [group])

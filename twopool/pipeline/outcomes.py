@@ -41,6 +41,13 @@ class Outcomes:
                 run.jobs = [job for job in run.jobs if job not in gone]
         return unwanted
 
+    def settle_lost(self, runs: list[Run]) -> None:
+        """Take out the jobs whose channel went while they were with an executor."""
+        for run in runs:
+            for job in [job for job in run.jobs if job.is_lost]:
+                run.jobs.remove(job)
+                self._settler.lost(job)
+
     def measure(self, runs: list[Run]) -> None:
         self._meter.ran(runs)
         if self._breaker is not None and (is_open := self._breaker.take_change()) is not None:

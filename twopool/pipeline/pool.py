@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from twopool.broker.port import Sender, Session
 from twopool.clock import Clock
 from twopool.executors.base import Executors, RunnerId
-from twopool.fleet.store import Store
+from twopool.fleet.view import View
 from twopool.headers import QueueRole
 from twopool.loop_budget import LoopBudget
 from twopool.observe.meter import Meter
@@ -24,8 +25,10 @@ from twopool.pipeline.holding import Holder, Holding
 from twopool.pipeline.job import Job
 from twopool.pipeline.leases import Leases
 from twopool.pipeline.outcomes import Outcomes
+from twopool.pipeline.overflow import Overflow
 from twopool.pipeline.quarantine import Quarantine
 from twopool.pipeline.schedule import Scheduler, fold
+from twopool.pipeline.schedule.fair import FairQueue
 from twopool.pipeline.settle import Settler
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import dedup
@@ -37,6 +40,8 @@ from twopool.policy.throttle import Throttle
 log = logging.getLogger("twopool.worker")
 
 TICK = 0.05
+# A flood must find room at once, unless quiet groups are waiting, and the pool is simply full.
+ROOM_FOR_A_FLOOD, QUIET_WAIT = 100, 1.0
 QUICK_RUNS = 0.25  # seconds; their acks would be lost behind a flood of releases
 
 
@@ -57,7 +62,7 @@ class Pool:
     """It has the one timer for all that depends on time, which runs only while it holds a job."""
 
     def __init__(
-        self, spec: PoolSpec, services: Services, session: Session, store: Store, throttle: Throttle
+        self, spec: PoolSpec, services: Services, session: Session, view: View, throttle: Throttle
     ) -> None:
         self.spec = spec
         self.throttle = throttle
@@ -68,13 +73,22 @@ class Pool:
         self._ticker: asyncio.Handle | None = None
         self._paused_at = math.inf
         self._demand = DemandMeter(spec.role, self.meter.outcomes, services.clock.monotonic())
-        self._build_stages(store)
+        self._build_stages(view)
         self.consumers = [self._consumer(session, spec.role, prefetch_for(spec))]
         if spec.is_secondary:
             self._add_suspects(self._consumer(session, QueueRole.SUSPECT, Prefetch.fixed(1)))
+        self.overflow = Overflow(
+            spec,
+            session,
+            self._settler,
+            lambda number: self._consumer(session, spec.role, prefetch_for(spec), number),
+            lambda: self.scheduler.groups is not None and self.scheduler.groups.has_stopped_groups,
+            services.clock.monotonic,
+        )
         self.pauses.listeners.append(self._pauses_changed)
+        view.on_released.append(self._limits_freed)
 
-    def _build_stages(self, store: Store) -> None:
+    def _build_stages(self, view: View) -> None:
         """From the last to the first, since each is given the next."""
         spec, services, clock = self.spec, self._services, self._services.clock
         repair = partial(services.repair.request, spec.name)
@@ -89,32 +103,42 @@ class Pool:
         )
         self.execution.on_change = self._executor_changed
 
-        self.scheduler = Scheduler(spec.role, spec.buffer, spec.handler.batch, self.throttle)
-        rules = dedup.Rules.of(spec.route, secondary=spec.is_secondary)
-        leases = Leases(store, rules) if dedup.folds(spec.route) else None
+        groups = None
+        if (group := spec.route.group) is not None:
+            is_limited = spec.route.has_fleet_limits or self.throttle.limits(spec.role)
+            groups = FairQueue(spec.slots, group.concurrency, is_limited)
+        batch = spec.handler.batch
+        self.scheduler = Scheduler(spec.role, spec.buffer, batch, self.throttle, groups)
         self._dispatcher = Dispatcher(
-            self.scheduler, leases, self.execution, outcomes, self.pauses, clock, services.on_fault
+            self.scheduler,
+            Leases(spec, view) if Leases.are_needed(spec) else None,
+            self.execution,
+            outcomes,
+            lambda: not self.pauses.reasons and view.is_open,
+            clock,
+            services.on_fault,
         )
 
-        admitted, self._claims = self._dispatcher.add, None
+        self._schedule, self._claims = self._dispatcher.add, None
         if dedup.folds(spec.route):
             self._claims = Claims(
-                spec, services.executors, store, clock, admitted, outcomes.conclude
+                spec, services.executors, view.store, clock, self._schedule, outcomes.conclude
             )
-            admitted = self._claims.add
+            self._schedule = self._claims.add
         budget = services.secondary_budget if spec.is_secondary else LoopBudget()
         self._admission = Admission(
-            spec, settler, services.repair, services.quarantine, budget, clock, admitted
+            spec, settler, services.repair, services.quarantine, budget, clock, self._admitted
         )
 
         stages: list[Holder] = [self.scheduler, *filter(None, [self._claims]), self._admission]
         self._holding = Holding(spec, stages, self.scheduler, settler, self.throttle)
-        free_slots = partial(self.execution.room, ahead=False)
-        self._dispatcher.after_dispatch = partial(self._holding.shed, free_slots)
+        self._dispatcher.after_dispatch = self._move_excess
 
-    def _consumer(self, session: Session, role: QueueRole, sizing: Prefetch) -> Consumer:
+    def _consumer(
+        self, session: Session, role: QueueRole, sizing: Prefetch, number: int | None = None
+    ) -> Consumer:
         repair, now = self._services.repair, self._services.clock.monotonic
-        consumer = Consumer(self.spec, role, session, repair, self.pauses, sizing, now)
+        consumer = Consumer(self.spec, role, session, repair, self.pauses, sizing, now, number)
         consumer.on_jobs, consumer.on_loss = self._receive, self._holding.forget_lost
         return consumer
 
@@ -127,11 +151,12 @@ class Pool:
     @property
     def is_attached(self) -> bool:
         is_able = not self.pauses.reasons & {Pause.STOPPING, Pause.NO_EXECUTOR}
-        return is_able and all(consumer.is_attached for consumer in self.consumers)
+        read = self._all_consumers() if self.spec.route.group else self.consumers
+        return is_able and all(consumer.is_attached for consumer in read)
 
     @property
     def is_consuming(self) -> bool:
-        return any(consumer.prefetch for consumer in self.consumers)
+        return any(consumer.prefetch for consumer in self._all_consumers())
 
     @property
     def is_running(self) -> bool:
@@ -140,8 +165,18 @@ class Pool:
 
     @property
     def is_empty(self) -> bool:
-        held = any(consumer.held for consumer in self.consumers)
+        held = any(consumer.held for consumer in self._all_consumers())
         return not (held or self.is_running or self._settler.moving)
+
+    def tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [*(consumer.run() for consumer in self.consumers), *self.overflow.tasks()]
+
+    def set_paused_groups(self, names: Collection[str]) -> None:
+        if self.scheduler.groups is not None:
+            self.scheduler.groups.advance(self._services.clock.monotonic())
+            self.scheduler.groups.pause(frozenset(names))
+            self.overflow.look_again()
+            self._dispatcher.dispatch_soon()
 
     def flush(self) -> None:
         self.scheduler.flush(Trigger.STOP)
@@ -164,6 +199,24 @@ class Pool:
         self.meter.close()
         if self._ticker is not None:
             self._ticker.cancel()
+
+    def _all_consumers(self) -> list[Consumer]:
+        return [*self.consumers, *self.overflow.consumers.values()]
+
+    def _admitted(self, jobs: list[Job]) -> None:
+        if self.overflow.consumers:
+            self.overflow.received(jobs)
+        self._schedule(jobs)
+
+    def _move_excess(self) -> None:
+        self._holding.shed(partial(self.execution.room, ahead=False))
+        if excess := self.scheduler.take_excess(self._services.clock.monotonic()):
+            self.overflow.move(excess)
+
+    def _limits_freed(self, ended: Sequence[str], recovered: Sequence[str]) -> None:
+        self._dispatcher.freed(ended, recovered)
+        if recovered:
+            self.overflow.look_again()
 
     def _receive(self, jobs: list[Job]) -> None:
         try:
@@ -189,6 +242,8 @@ class Pool:
             self._loop.call_soon(self.execution.recall)
         else:
             self._paused_at = math.inf
+            self._services.repair.request(self.spec.name)  # no consumer would have noticed damage
+            self.overflow.look_again()
             self._dispatcher.dispatch_soon()
 
     def _tick(self) -> None:
@@ -213,9 +268,14 @@ class Pool:
     def _follow_demand(self, now: float) -> None:
         scheduler, consumer = self.scheduler, self.consumers[0]
         busy: float | None = self.execution.take_busy_time()
-        if scheduler.ready and self.throttle.limits(self.spec.role):
+        is_limited = self.throttle.limits(self.spec.role) or self.spec.route.has_fleet_limits
+        if scheduler.ready and is_limited:
             busy = None
-        aside = min(scheduler.aside + len(self._admission.early), fold.MOST_ASIDE)
+        aside = scheduler.aside + scheduler.held_back + len(self._admission.early)
+        if scheduler.groups is not None and now - scheduler.ready_since < QUIET_WAIT:
+            aside += ROOM_FOR_A_FLOOD
+        aside = min(aside, fold.MOST_ASIDE)
+        self.overflow.tick(now)
         consumer.adjust(self._demand.read(now, busy, aside, len(self._settler.moving)))
         if consumer.aim <= self.spec.slots + scheduler.aside:
             scheduler.hurry(now)

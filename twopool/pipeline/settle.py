@@ -15,6 +15,7 @@ from twopool.pipeline.job import Job
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import moves
 from twopool.policy.moves import Move, Outcome
+from twopool.topology.names import overflow
 
 log = logging.getLogger("twopool.worker")
 
@@ -74,7 +75,8 @@ class Settler:
         if _is_moot(job, move):
             self.moving.pop(job, None)
             return
-        exchange, key, levels = self._names.target(self._route, move.role, move.delay_ms)
+        route = self._route if move.overflow is None else overflow(self._route, move.overflow)
+        exchange, key, levels = self._names.target(route, move.role, move.delay_ms)
         copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels))
         copy.add_done_callback(partial(self._copied, job, move, pause))
         self.moving[job] = (move, copy)

@@ -2,7 +2,7 @@
 
 import math
 
-from twopool.config import BreakerSettings, Rate, Route
+from twopool.config import BreakerSettings, GroupBreaker, Rate, Route
 from twopool.headers import QueueRole
 
 _HEAD_START = 0.02  # how long a token that the primary pool waits for is kept for it
@@ -16,30 +16,30 @@ class Bucket:
         # A little depth makes up for late timers. The refill is slower by as much.
         deep = min(rate.count, rate.count / rate.period) // 50
         self.depth = 1 if rate.count < 20 else max(2, int(deep))
-        self._per_second = (rate.count - self.depth + 1) / rate.period
+        self.per_second = (rate.count - self.depth + 1) / rate.period
         self._full_at = -math.inf
 
     def wait(self, now: float, leave: int = 0) -> float:
         """Until one run may start and still `leave` that many."""
-        return self._full_at - now - (self.depth - 1 - leave) / self._per_second
+        return self._full_at - now - (self.depth - 1 - leave) / self.per_second
 
     def spend(self, now: float, count: int) -> None:
-        self._full_at = max(self._full_at, now) + count / self._per_second
+        self._full_at = max(self._full_at, now) + count / self.per_second
 
 
 class Breaker:
     """It opens after so many failures in a row, and closes at a success."""
 
-    def __init__(self, settings: BreakerSettings) -> None:
+    def __init__(self, settings: BreakerSettings | GroupBreaker) -> None:
         self.is_open = self._was_open = False
         self._settings = settings
-        self._failures = 0
+        self.failures = 0
         self._closed_at = self._probed_at = -math.inf
         self._credit = math.inf  # secondary runs that may start; after an outage it doubles from 1
 
     @property
     def sheds(self) -> bool:
-        return self.is_open and self._settings.overflow == "demote"
+        return self.is_open and getattr(self._settings, "overflow", None) == "demote"
 
     def take_change(self) -> bool | None:
         """Whether it is open, if that has changed since the last call."""
@@ -65,10 +65,10 @@ class Breaker:
         if succeeded:
             if self.is_open:
                 self.is_open, self._closed_at, self._credit = False, now, 1
-            self._failures = 0
+            self.failures = 0
         elif succeeded is False and not in_outage:
-            self._failures += 1
-            if self._failures >= self._settings.failures:
+            self.failures += 1
+            if self.failures >= self._settings.failures:
                 self.is_open, self._probed_at = True, now
         return in_outage
 

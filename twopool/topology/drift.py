@@ -39,7 +39,7 @@ class Drift:
 
     def changes(self) -> list[Change]:
         cut_short = ("its migration is running, or was cut short",)
-        removed = ("its route is not in the configuration",)
+        removed = ("its route, or the setting that it served, is not in the configuration",)
         return [
             *(_change(Action.CREATE, item) for item in self.missing),
             *(_change(Action.REPLACE, each.item, *each.differences) for each in self.outdated),

@@ -41,6 +41,8 @@ def mermaid(config: Config) -> str:
         primary, secondary = node[QueueRole.PRIMARY], node[QueueRole.SECONDARY]
         lines.append(f"subgraph route{number}[{_label(name)}]")
         lines += [f"    {node[role]}[({_label(names.queue(name, role))})]" for role in QueueRole]
+        if further := plan.further_queues(name, route):
+            lines.append(f"    overflow{number}[({_label(f'{len(further)} overflow queues')})]")
         lines.append("end")
         edges = [
             ("exchange", name, primary),
@@ -52,6 +54,8 @@ def mermaid(config: Config) -> str:
             (secondary, "workers died with it", node[QueueRole.SUSPECT]),
             (node[QueueRole.SUSPECT], "killed a worker", node[QueueRole.PARKED]),
         ]
+        if further:
+            edges.append((primary, "waits for its turn", f"overflow{number}"))
         if route.primary.demote_after:
             edges.append((primary, f"after {format_duration(route.primary.demote_after)}", "dlx"))
         lines += [f"{start} -- {_label(text)} --> {end}" for start, text, end in edges]

@@ -4,7 +4,7 @@ from twopool.broker.port import Arguments, Binding, Exchange, Queue
 from twopool.config import Config, Route
 from twopool.headers import QueueRole, level_header
 from twopool.policy import ladder
-from twopool.topology.names import Names
+from twopool.topology.names import OVERFLOW_QUEUES, STOPPED, Names, overflow
 
 Item = Exchange | Queue | Binding
 
@@ -61,7 +61,18 @@ def for_route(names: Names, name: str, route: Route) -> list[Item]:
         items += [Queue(queue, arguments), Binding(names.exchange, queue, names.key(name, role))]
         if role is QueueRole.SECONDARY:
             items.append(Binding(names.dlx, queue, name))
+    for further, role in further_queues(name, route):
+        queue = names.queue(further, role)
+        items += [Queue(queue, to_parked), Binding(names.exchange, queue, names.key(further, role))]
     return items
+
+
+def further_queues(name: str, route: Route) -> list[tuple[str, QueueRole]]:
+    """Those that only some settings need, each as the route and role that it is named for."""
+    if not route.group:
+        return []
+    numbers = {QueueRole.PRIMARY: OVERFLOW_QUEUES, QueueRole.SECONDARY: STOPPED + 1}
+    return [(overflow(name, n), role) for role, count in numbers.items() for n in range(count)]
 
 
 def subscriptions(names: Names, name: str, route: Route) -> list[Binding]:

@@ -61,8 +61,12 @@ def _through_management(management: Management, config: Config) -> Drift:
         else:
             _count(drift, item, facts is not None)
 
+    planned = {item.name for item in items if isinstance(item, Queue)}
+
     def is_removed(name: str) -> bool:
-        return names.route_of(name) not in (None, *config.routes)
+        route = names.route_of(name)
+        is_unused = ":" in name and name.removesuffix(".holding") not in planned
+        return route is not None and (route not in config.routes or is_unused)
 
     drift.leftovers += [
         Queue(name)

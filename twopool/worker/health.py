@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+from twopool.config import Route
 from twopool.headers import Reason
 from twopool.observe.address import Address
-from twopool.observe.report import Report
+from twopool.observe.report import Report, Series
 from twopool.pipeline.pool import Pool
 from twopool.policy.buffer import Trigger
 from twopool.policy.moves import Outcome
@@ -29,11 +31,23 @@ def read(worker: Worker) -> Report:
     series, unready, stuck = worker.executors.health()
     for role, session in worker.sessions.items():
         series[f"reconnects {role}"] = [session.reconnects]
+    for name, facts in worker.facts().items() if worker.pools else ():
+        series.update(_route_series(name, facts, worker.routes[name].pools[0].spec.route))
     for pool in worker.pools:
         series.update(_series(pool))
         if pool.execution.overdue and (trouble := pool.execution.executor.trouble):
             stuck.append(f"{pool.spec} {trouble}")
     return Report(series, worker.unready() + unready, stuck)
+
+
+def _route_series(name: str, facts: dict[str, Any], route: Route) -> Series:
+    series: Series = {}
+    if facts["role"] is not None:
+        series[f"owner {name}"] = [facts["role"] == "owner"]
+    if route.group is not None:
+        series[f"noisy_groups {name}"] = [facts["noisy_group_count"]]
+        series[f"group_breakers_open {name}"] = [facts["open_group_count"]]
+    return series
 
 
 def _series(pool: Pool) -> Iterator[tuple[str, list[float]]]:

@@ -6,19 +6,21 @@ import math
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from twopool.broker.port import Broker, Session
 from twopool.clock import Clock
 from twopool.config import Config, Settings, vhost
-from twopool.errors import TwopoolError
+from twopool.errors import ConfigError, TwopoolError
 from twopool.executors.base import Executors
 from twopool.fleet.failsafe import open_store
+from twopool.fleet.ownership import Ownership
 from twopool.fleet.peers import Peers
 from twopool.headers import QueueRole
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool, Services
+from twopool.pipeline.route import RoutePools
 from twopool.pipeline.spec import PoolSpec
-from twopool.policy.throttle import Throttle
 from twopool.topology.names import Names
 from twopool.worker.repair import TopologyRepair
 
@@ -53,12 +55,14 @@ class Worker:
         options: Options,
     ) -> None:
         self.executors = executors
+        self.routes: dict[str, RoutePools] = {}
         self.pools: list[Pool] = []
         self.sessions: dict[QueueRole, Session] = {
             pool: broker.session(pool, patient=True) for pool in options.pools
         }
         store_url = settings.dedup_url.get_secret_value() if settings.dedup_url else None
         self.store = open_store(store_url, clock)
+        _refuse_one_pool(config, options, has_store=store_url is not None)
         self._config = config
         self._vhost = vhost(settings.urls[0])
         self._sender = broker.sender("publishing")
@@ -74,7 +78,14 @@ class Worker:
     def unready(self) -> list[str]:
         """Why it is not ready. Empty when every consumer is attached."""
         detached = [f"{pool.spec} is not consuming" for pool in self.pools if not pool.is_attached]
-        return [*self._repair.unready.values(), *detached] if self.pools else ["starting"]
+        if not self.pools:
+            return ["starting"]
+        return [*self._repair.unready.values(), *self._ownership.unready.values(), *detached]
+
+    def facts(self) -> dict[str, dict[str, Any]]:
+        """For operators: how each route stands here."""
+        role = self._ownership.role
+        return {name: {"role": role(name), **route.facts()} for name, route in self.routes.items()}
 
     async def run(self) -> None:
         """Until it is cancelled. It then stops in order, or at once if cancelled again."""
@@ -101,7 +112,8 @@ class Worker:
             )
             stack.push_async_callback(self._close, tasks)
             listening = [] if self._options.is_alone else [self.peers.run()]
-            consuming = [consumer.run() for pool in self.pools for consumer in pool.consumers]
+            consuming = [work for route in self.routes.values() for work in route.tasks()]
+            consuming.append(self._ownership.run())
             for work in (self._repair.run(), self._announce(), *listening, *consuming):
                 tasks.append(asyncio.create_task(work))
                 tasks[-1].add_done_callback(self._check)
@@ -110,16 +122,38 @@ class Worker:
 
     def _build_pools(self, services: Services) -> None:
         services.quarantine.stir()
-        processes = self._options.processes
-        for name, route in self._config.routes.items():
-            throttle, handler = Throttle(route, processes), self.executors.handlers[name]
-            for role, session in self.sessions.items():
-                spec = PoolSpec(self._config, name, role, handler, self._vhost, processes)
-                self.pools.append(Pool(spec, services, session, self.store, throttle))
+        options, pools = self._options, []
+        for name in self._config.routes:
+            about = (self.executors.handlers[name], self._vhost, options.processes)
+            specs = [PoolSpec(self._config, name, role, *about) for role in options.pools]
+            self.routes[name] = RoutePools(specs, services, self.sessions, self.store)
+            pools += self.routes[name].pools
+        self._ownership = Ownership(
+            {name: route for name, route in self.routes.items() if route.view.is_guarded},
+            self.sessions[options.pools[0]],
+            self.store,
+            None if options.is_alone else self.peers,
+            Names(self._config.namespace),
+            self._clock.monotonic,
+            may_own=QueueRole.PRIMARY in options.pools,
+        )
+        self.pools = pools  # last, since other threads take it to mean that all is built
+        self.peers.on("groups", self._hear_of_groups)
+        self.peers.on_connect.append(self._tell_of_groups)
+
+    def _tell_of_groups(self) -> None:
+        """A worker whose file has no groups yet, or no longer, must read their queues too."""
+        if names := [name for name, route in self._config.routes.items() if route.group]:
+            self.peers.send("groups", names)
+
+    def _hear_of_groups(self, _: str, names: list[str]) -> None:
+        for pool in self.pools:
+            if pool.spec.name in names:
+                pool.overflow.look_again()
 
     async def _announce(self) -> None:
         def is_attached() -> bool:
-            return all(pool.is_attached for pool in self.pools)
+            return self._ownership.is_settled and all(pool.is_attached for pool in self.pools)
 
         await _until(is_attached, SLOW_START)  # a route that is being migrated must wait
         self.started.set_result(None)
@@ -136,6 +170,7 @@ class Worker:
         for pool in pools:
             pool.flush()
         await asyncio.sleep(0.01)  # for free slots to take what was flushed
+        self._ownership.is_stopping = True
         for pool in pools:
             pool.pauses.set(Pause.STOPPING, True)
         await _until(lambda: not any(pool.is_running for pool in pools), STEP / 4)
@@ -144,6 +179,9 @@ class Worker:
             pool.cut_short()
         left = max(deadline - loop.time(), 0) + 1.5 * STEP
         await _until(lambda: all(pool.is_empty for pool in pools), left)
+        if not self._options.is_alone:  # so that the next owner need not wait for our silence
+            await _until(lambda: not self._ownership.holds_locks, STEP / 2)
+            await self.peers.flush(STEP / 10)
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await self.executors.finish_hooks()
@@ -165,6 +203,15 @@ class Worker:
             if not isinstance(fault, TwopoolError):
                 log.critical("the worker is stopping after a fault of its own: %r", fault)
             self._fault.set_exception(fault)
+
+
+def _refuse_one_pool(config: Config, options: Options, *, has_store: bool) -> None:
+    for name, route in config.routes.items():
+        if len(options.pools) == 1 and route.needs_one_view and not has_store:
+            raise ConfigError(
+                f"route {name} needs one view of its keys, so one worker runs both of its pools: "
+                "drop --pool, leave the route out with --route, or set TWOPOOL_DEDUP_URL"
+            )
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from twopool.headers import QueueRole
-from twopool.pipeline.job import Job, Lease, Run
+from twopool.pipeline.job import Job, Run
 from twopool.policy.dedup import Claim, Covered, Ticket, Verdict
 
 MOST_ASIDE = 10_000  # past this many waiting keys, duplicates run early
@@ -64,7 +64,7 @@ class Deduplicator:
                     claims.append(claim)
         return claims
 
-    def decide(self, run: Run, verdicts: Iterator[Verdict], lapses: int, now: float) -> list[Job]:
+    def decide(self, run: Run, verdicts: Iterator[Verdict], now: float) -> list[Job]:
         """Leave in the run the jobs that may start. Returns others that no longer wait."""
         jobs, tickets, freed = [], [], []
         for job in run.jobs:
@@ -82,13 +82,12 @@ class Deduplicator:
                     freed.append(job)
                 else:
                     self._set_aside(job, claim, now + verdict.span / 1e6 + _TIMER_SLACK)
-        run.jobs, run.lease = jobs, Lease(tickets, lapses)
+        run.jobs, run.tickets = jobs, tickets
         return freed
 
     def release(self, run: Run) -> list[Job]:
         """The store knows that this run is over. Returns the jobs that waited behind it."""
-        tickets = run.lease.tickets if run.lease else ()
-        return [job for _, claim, _ in tickets for job in self._free(claim.key)]
+        return [job for _, claim, _ in run.tickets for job in self._free(claim.key)]
 
     def due(self, now: float) -> list[Job]:
         jobs = []

@@ -8,7 +8,7 @@ from twopool.pipeline.job import Job, Run
 
 
 class ReadyQueue:
-    """First in, first out."""
+    """First in, first out. The queue of a route with groups overrides what concerns those."""
 
     def __init__(self) -> None:
         self._runs: deque[Run] = deque()
@@ -21,6 +21,15 @@ class ReadyQueue:
         """When the job arrived that has waited longest, or nearly so."""
         return self._runs[0].jobs[0].arrived if self._runs else math.inf
 
+    @property
+    def held_back(self) -> int:
+        """How many runs wait for more than a slot."""
+        return 0
+
+    @property
+    def wake_at(self) -> float:
+        return math.inf
+
     def add(self, runs: list[Run]) -> None:
         self._runs.extend(runs)
 
@@ -30,6 +39,12 @@ class ReadyQueue:
     def take(self, count: int, now: float) -> list[Run]:
         take = self._runs.popleft
         return [take() for _ in range(min(count, len(self._runs)))]
+
+    def finished(self, runs: list[Run]) -> None:
+        """Each run that was taken comes by here once, whether or not it ran."""
+
+    def advance(self, now: float) -> None:
+        """Time has passed."""
 
     def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
         self._runs, removed = without(self._runs, unwanted)

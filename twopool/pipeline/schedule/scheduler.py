@@ -1,17 +1,19 @@
 """One pool's waiting jobs, and which of them start next."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 from twopool.config import BufferSettings
 from twopool.headers import QueueRole
 from twopool.pipeline.job import Job, Run
+from twopool.pipeline.schedule.fair import FairQueue
 from twopool.pipeline.schedule.fold import Deduplicator
 from twopool.pipeline.schedule.ready import ReadyQueue
 from twopool.policy.buffer import Buffer, Trigger, batches
 from twopool.policy.dedup import Claim, Verdict
+from twopool.policy.limits import Refusal
 from twopool.policy.retry import downstream_works
 from twopool.policy.throttle import Throttle
 
@@ -26,8 +28,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, role: QueueRole, buffer: BufferSettings | None, batch: bool, throttle: Throttle
+        self,
+        role: QueueRole,
+        buffer: BufferSettings | None,
+        batch: bool,
+        throttle: Throttle,
+        groups: FairQueue | None = None,
     ) -> None:
+        self.groups = groups
         self.flushes: Counter[Trigger] = Counter()
         self._role = role
         self._batch = batch
@@ -37,7 +45,9 @@ class Scheduler:
         self._buffer = Buffer[Job](buffer) if buffer else None
         self._buffered: set[Job] = set()  # those with a key
         self._duplicates = Deduplicator()
-        self._ready = ReadyQueue()
+        self._ready = ReadyQueue() if groups is None else groups
+        self._limited_until = -math.inf
+        self._most_to_ask = math.inf
 
     @property
     def ready(self) -> int:
@@ -54,6 +64,11 @@ class Scheduler:
         return len(self._duplicates.aside)
 
     @property
+    def held_back(self) -> int:
+        """How many runs wait because of their group."""
+        return self._ready.held_back
+
+    @property
     def may_run_ahead(self) -> bool:
         """Whether a run may be given out a moment before it can start."""
         return not self._is_throttled and not self._throttle.is_open
@@ -62,7 +77,8 @@ class Scheduler:
     def wake_at(self) -> float:
         """When time alone may give `take` something new."""
         flush_at = self._buffer.due()[0] if self._buffer and self._buffer.items else math.inf
-        return min(flush_at + _TIMER_SLACK, self._duplicates.wake_at, self._throttled_until)
+        waits = (self._duplicates.wake_at, self._ready.wake_at, self._throttled_until)
+        return min(flush_at + _TIMER_SLACK, *waits)
 
     def add(self, jobs: list[Job], now: float) -> None:
         waiting = []
@@ -78,6 +94,10 @@ class Scheduler:
     def take(self, count: int, now: float) -> list[Run]:
         self.advance(now)
         self._throttled_until = math.inf
+        if now < self._limited_until:
+            self._throttled_until = self._limited_until
+            return []
+        count = int(min(count, self._most_to_ask))
         if not self._is_throttled:
             return self._ready.take(count, now)
         runs: list[Run] = []
@@ -91,26 +111,48 @@ class Scheduler:
             runs += taken
         return runs
 
+    def refused(self, asked: int, refusals: list[tuple[Run, Refusal]], now: float) -> None:
+        """Of so many runs that asked the fleet's limits, these must wait."""
+        for run, refusal in refusals:
+            if refusal.is_for_route:
+                self._limited_until = now + refusal.wait
+            elif self.groups is not None and run.group is not None:
+                self.groups.block(run.group, now + refusal.wait, refusal.is_open)
+        # Many slots must not mean asking for many runs, only to be given one.
+        fitting = asked - sum(refusal.is_for_route for _, refusal in refusals)
+        self._most_to_ask = 2 * self._most_to_ask if fitting == asked else fitting + 1.0
+        self.put_back([run for run, _ in refusals], now)
+
+    def freed(self, ended: Sequence[str], recovered: Sequence[str], now: float) -> None:
+        """In either pool, runs of these groups have `ended`, and these breakers have closed."""
+        self._limited_until = -math.inf
+        if self.groups is not None:
+            self.groups.advance(now)
+            for name in recovered:
+                self.groups.block(name, now, False)
+            for name in ended:
+                self.groups.wake(name)
+
     def claim(self, runs: list[Run]) -> list[Claim]:
         return self._duplicates.claim(runs)
 
-    def decide(
-        self, runs: list[Run], verdicts: Iterable[Verdict], lapses: int, now: float
-    ) -> list[Run]:
+    def decide(self, runs: list[Run], verdicts: Iterable[Verdict], now: float) -> list[Run]:
         """The runs that may start, given the store's verdict on each claim."""
         answers = iter(verdicts)
         for run in runs:
-            if freed := self._duplicates.decide(run, answers, lapses, now):
+            if freed := self._duplicates.decide(run, answers, now):
                 self._resume(freed, now)
         self.unused([run for run in runs if not run.jobs], now)
         return [run for run in runs if run.jobs]
 
     def unused(self, runs: list[Run], now: float) -> None:
         """These were taken, and will not start."""
+        self._ready.finished(runs)
         for _ in runs if self._is_throttled else ():
             self._throttle.spend(self._role, now, -1)
 
     def ended(self, runs: list[Run], now: float) -> None:
+        self._ready.finished(runs)
         if (breaker := self._throttle.breaker) is not None:
             for run in runs:
                 health = downstream_works(len(run.jobs), run.failures)
@@ -131,12 +173,22 @@ class Scheduler:
             again += [run.again(jobs) for jobs in (run.jobs[:half], run.jobs[half:]) if jobs]
         self._ready.put_first(again)
 
+    def take_excess(self, now: float) -> list[tuple[Job, bool]]:
+        """Jobs that should wait in an overflow queue, and whether each one's group is stopped."""
+        excess = [] if self.groups is None else self.groups.take_excess(now)
+        self.forget([job for job, _ in excess])
+        return excess
+
+    def noisy_groups(self) -> list[str]:
+        return [] if self.groups is None else self.groups.noisy_groups()
+
     def take_folded(self) -> list[Job]:
         """Jobs that need no run, because another stands for them or has done their work."""
         folded, self._duplicates.folded = self._duplicates.folded, []
         return folded
 
     def advance(self, now: float) -> None:
+        self._ready.advance(now)
         if self._duplicates.wake_at <= now:
             self._resume(self._duplicates.due(now), now)
         if self._buffer and self._buffer.items and (due := self._buffer.due())[0] <= now:
@@ -147,7 +199,8 @@ class Scheduler:
         if self._buffer and (jobs := self._buffer.flush()):
             self.flushes[trigger] += 1
             if self._batch:
-                self._ready.add(list(map(Run, batches(jobs, attrgetter("batch_limit")))))
+                for each in _by_group(jobs):
+                    self._ready.add(list(map(Run, batches(each, attrgetter("batch_limit")))))
             else:
                 self._ready.add([Run([job]) for job in jobs])
 
@@ -199,6 +252,14 @@ class Scheduler:
                 self._put_in_buffer(self._buffer, job, now)
             else:
                 self._ready.add([Run([job])])
+
+
+def _by_group(jobs: list[Job]) -> Iterable[list[Job]]:
+    """A batch is of one group, whose limits and time it counts against."""
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[job.group].append(job)
+    return groups.values()
 
 
 def _isolated(job: Job) -> Run:

@@ -1,0 +1,70 @@
+"""One route in one worker: its pools, and the little that they share."""
+
+from collections.abc import Collection, Coroutine, Mapping, Sequence
+from typing import Any
+
+from twopool.broker.port import Session
+from twopool.fleet.store import Store
+from twopool.fleet.view import View
+from twopool.headers import QueueRole
+from twopool.pipeline.consume import Pause
+from twopool.pipeline.pool import Pool, Services
+from twopool.pipeline.spec import PoolSpec
+from twopool.policy.throttle import Throttle
+
+MOST_LISTED = 20
+
+
+class RoutePools:
+    """What ownership and operators steer. A route that needs one view begins by standing by."""
+
+    def __init__(
+        self,
+        specs: Sequence[PoolSpec],
+        services: Services,
+        sessions: Mapping[QueueRole, Session],
+        store: Store,
+    ) -> None:
+        route = specs[0].route
+        self.needs_owner = False
+        self.is_capped = route.has_fleet_limits
+        self.view = View(specs[0].name, store, is_guarded=route.needs_one_view)
+        self.throttle = Throttle(route, specs[0].processes)
+        self.pools = [
+            Pool(spec, services, sessions[spec.role], self.view, self.throttle) for spec in specs
+        ]
+        self.stand_by(route.needs_one_view)
+
+    @property
+    def is_running(self) -> bool:
+        return any(pool.is_running for pool in self.pools)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(pool.is_empty and not pool.is_consuming for pool in self.pools)
+
+    def tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [work for pool in self.pools for work in pool.tasks()]
+
+    def stand_by(self, stands_by: bool) -> None:
+        for pool in self.pools:
+            pool.pauses.set(Pause.STANDBY, stands_by)
+
+    def lost(self) -> None:
+        """Its runs go on. One that ends late is followed by another."""
+
+    def set_paused_groups(self, names: Collection[str], role: QueueRole | None = None) -> None:
+        for pool in self.pools:
+            if role in (None, pool.spec.role):
+                pool.set_paused_groups(names)
+
+    def facts(self) -> dict[str, Any]:
+        """For operators."""
+        noisy = dict.fromkeys(name for pool in self.pools for name in pool.scheduler.noisy_groups())
+        return {
+            "breaker_open": self.throttle.is_open,
+            "open_groups": list(self.view.open_breakers)[:MOST_LISTED],
+            "open_group_count": len(self.view.open_breakers),
+            "noisy_groups": list(noisy)[:MOST_LISTED],
+            "noisy_group_count": len(noisy),
+        }
