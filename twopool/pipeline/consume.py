@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 from collections.abc import Callable
 from enum import StrEnum
@@ -69,6 +70,7 @@ class Consumer:
         named_for = spec.name if number is None else overflow(spec.name, number)
         self.queue = spec.names.queue(named_for, role)
         self.received = 0
+        self._until: float = math.inf
         self._number = number
         self.on_jobs: Callable[[list[Job]], None] = lambda _: None
         self.on_loss: Callable[[], None] = lambda: None
@@ -81,7 +83,6 @@ class Consumer:
         self._pauses = pauses
         self._sizing = sizing
         self._now = now
-        self._is_wanted = True
         self._subscription: Subscription | None = None
         self._changed = asyncio.Event()
         pauses.listeners.append(self._changed.set)
@@ -91,13 +92,17 @@ class Consumer:
         return self._subscription.held if self._subscription else 0
 
     @property
+    def is_wanted(self) -> bool:
+        return self.received < self._until
+
+    @property
     def aim(self) -> int:
         """How many deliveries it should hold."""
         return self._sizing.count
 
-    def want(self, is_wanted: bool) -> None:
-        """Whether to read this queue, apart from the pool's own pauses."""
-        self._is_wanted = is_wanted
+    def want(self, is_wanted: bool, count: float = math.inf) -> None:
+        """Whether to read this queue, apart from the pool's pauses, and about how many at most."""
+        self._until = self.received + count if is_wanted else 0
         self._changed.set()
 
     def adjust(self, demand: Demand) -> None:
@@ -111,7 +116,7 @@ class Consumer:
             await asyncio.sleep(random.uniform(0.1, 0.3))
 
     def _wanted(self) -> int:
-        return self._sizing.asked if self._is_wanted and not self._pauses.reasons else 0
+        return self._sizing.asked if self.is_wanted and not self._pauses.reasons else 0
 
     async def _consume(self) -> None:
         def receive(deliveries: list[Delivery]) -> None:
@@ -122,6 +127,8 @@ class Consumer:
             for job in jobs if self._number is not None else ():
                 job.overflow = self._number
             self.received += len(jobs)
+            if not self.is_wanted:
+                self._changed.set()
             self.on_jobs(jobs)
 
         spec = self._spec

@@ -140,7 +140,7 @@ class Overflow:
             count = await self._count(consumer.queue)
             is_due = self._now() - swept_at > max(SWEEP_AFTER, count / SWEEP_RATE)
             if count and (is_asked or is_due or not self._has_stopped_groups()):
-                await self._read(consumer, consumer.received + count)
+                await self._read(consumer, count)
                 swept_at = self._now()
             is_asked = await self._is_asked(LOOK_AFTER[bool(count) or self._has_stopped_groups()])
 
@@ -153,9 +153,9 @@ class Overflow:
         self._wanted.clear()
         return is_asked
 
-    async def _read(self, consumer: Consumer, until: float) -> None:
-        consumer.want(True)
-        while consumer.received < until and await self._count(consumer.queue):
+    async def _read(self, consumer: Consumer, count: float) -> None:
+        consumer.want(True, count)
+        while consumer.is_wanted and await self._count(consumer.queue):
             await asyncio.sleep(0.05)
         consumer.want(False)
 
