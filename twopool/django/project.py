@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -9,7 +10,6 @@ from django.utils.module_loading import import_string, module_has_submodule
 
 from twopool.app import App, Router
 from twopool.django import conf
-from twopool.handler import Handler
 
 TASK_BACKEND = "twopool.django.backend.TaskBackend"
 
@@ -41,7 +41,7 @@ class ProjectApp(App):
         self._lifespan = import_string(lifespan) if isinstance(lifespan, str) else lifespan
         self._has_discovered = True
 
-    def _all_handlers(self) -> list[tuple[str, Handler]]:
+    def _all_handlers(self) -> list[tuple[str, Any]]:
         self.discover()
         return super()._all_handlers()
 
