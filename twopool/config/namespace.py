@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
+from twopool.config.periodic import Periodic
 from twopool.config.route import Route, matching
 from twopool.config.section import BadSetting, Section, suggest
 from twopool.config.units import Duration, Rate
@@ -33,6 +34,8 @@ class Config(Section):
     defaults: Route = Field(default=Route(), repr=False)
     """Settings for every route. A route's own keys win, key by key."""
     routes: dict[Name, Route]
+    schedules: dict[Name, Periodic] = Field(default_factory=dict)
+    """Messages that workers send at set times."""
 
     def __init__(self, /, **keys: Any) -> None:
         defaults, routes = _written(keys.pop("defaults", {})), keys.get("routes")
@@ -60,6 +63,10 @@ class Config(Section):
             raise BadSetting(["routes", "delay"], ": the delay ladder uses that name")
         for name, route in self.routes.items():
             self._check_binds(name, route)
+        for name, schedule in self.schedules.items():
+            if schedule.route not in self.routes:
+                problem = f": no such route; {suggest(schedule.route, self.routes)}"
+                raise BadSetting(["schedules", name, "route"], problem)
         return self
 
     def _check_binds(self, name: str, route: Route) -> None:
@@ -91,7 +98,10 @@ class Config(Section):
         return table
 
     def only(self, route_names: Iterable[str]) -> "Config":
-        return Config(**dict(self, routes={name: self.route(name) for name in route_names}))
+        """With these routes alone, and their schedules."""
+        routes = {name: self.route(name) for name in route_names}
+        schedules = {name: each for name, each in self.schedules.items() if each.route in routes}
+        return Config(**dict(self, routes=routes, schedules=schedules))
 
     def with_concurrency(self, primary: int | None, secondary: int | None) -> "Config":
         pools = {"primary": primary, "secondary": secondary}

@@ -1,0 +1,60 @@
+"""`twopool workers`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from twopool.cli.options import config_option, json_option, url_option
+from twopool.cli.output import print_json
+from twopool.cli.pause import on_broker
+from twopool.cli.table import show, table
+from twopool.clock import Clock
+from twopool.config import format_duration
+from twopool.fleet.reports import WorkerReport
+from twopool.operate.notices import some, worker_name
+from twopool.operate.workers import read_fleet
+
+_HEADINGS = ("Worker", "Version", "Up", "Busy", "Longest run", "Owns", "Open breakers", "Paused")
+
+
+@click.command("workers")
+@config_option
+@url_option
+@json_option
+def command(config_path: Path | None, url: str | None, as_json: bool) -> None:
+    """Show each worker: its host, busy slots, longest run, owned routes and open breakers."""
+    fleet = on_broker(config_path, url, read_fleet)
+    if as_json:
+        print_json(asdict(fleet))
+        return
+    if fleet.workers:
+        show(table(_HEADINGS, map(_row, fleet.workers), left=(0, 1, 4, 5, 6, 7)))
+    if fleet.silent:
+        click.echo(f"{fleet.silent} worker(s) are connected, but did not answer.")
+    elif not fleet.workers:
+        click.echo("No worker is running.")
+
+
+def _row(worker: WorkerReport) -> list[str]:
+    routes = worker.routes
+    busy = sum(sum(route.busy.values()) for route in routes.values())
+    slots = sum(sum(route.slots.values()) for route in routes.values())
+    runs = [(r.longest_run, name) for name, r in routes.items() if r.longest_run is not None]
+    breakers = [name for name, route in routes.items() if route.breaker_open]
+    breakers += [f"{name} ({group})" for name, r in routes.items() for group in r.open_groups]
+    paused = [
+        name if len(route.paused) == len(route.slots) else f"{name} ({route.paused[0]})"
+        for name, route in routes.items()
+        if route.paused
+    ]
+    return [
+        worker_name(worker),
+        worker.version,
+        format_duration(max(Clock().unix_ms() - worker.started, 0) // 1000),
+        f"{busy}/{slots}",
+        f"{format_duration(max(runs)[0])} ({max(runs)[1]})" if runs else "-",
+        some(name for name, route in routes.items() if route.owner == "owner") or "-",
+        some(breakers) or "-",
+        some(paused) or "-",
+    ]

@@ -1,0 +1,35 @@
+"""What a worker tells an operator who asks about it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from twopool.observe.report import Series
+
+QUESTION = "report"
+
+
+@dataclass(frozen=True)
+class RouteReport:
+    """One worker's part in one route. `slots` and `busy` are by pool, and times are seconds."""
+
+    slots: dict[str, int]
+    busy: dict[str, int]
+    longest_run: float | None = None
+    paused: list[str] = field(default_factory=list)  # pools, by an operator
+    awaits_redis: bool = False  # it cannot tell which messages are cancelled
+    owner: Literal["owner", "standby"] | None = None  # None if the route needs none
+    breaker_open: bool = False
+    open_groups: list[str] = field(default_factory=list)  # those whose breakers are open
+    noisy_groups: list[str] = field(default_factory=list)
+    blocked_keys: dict[str, float] = field(default_factory=dict)  # and for how long
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    id: str
+    host: str
+    pid: int
+    version: str
+    started: int  # Unix milliseconds
+    routes: dict[str, RouteReport]
+    series: Series = field(default_factory=dict)  # its metrics, if they were asked for

@@ -1,0 +1,49 @@
+"""Stopping a scheduled message or a retry from running."""
+
+from datetime import timedelta
+from typing import NamedTuple, Self
+from uuid import UUID
+
+from twopool.clock import Clock
+from twopool.config import Settings, vhost
+from twopool.errors import ConfigError, seconds
+from twopool.fleet.cancels import CancelWriter, open_writer
+from twopool.wire import tables
+
+MessageId = str | int | UUID
+
+REMEMBER = timedelta(days=400)
+_NEXT_MS = 0.002  # so that what the caller publishes next counts as sent after the cancel
+
+
+class Cancel(NamedTuple):
+    """One call's arguments, checked."""
+
+    route: str
+    message_id: bytes
+    remember_ms: int
+
+    @classmethod
+    def of(cls, route: str, message_id: MessageId, remember: float | timedelta) -> Self:
+        if not isinstance(route, str) or "." in route or not 0 < len(route) <= 60:
+            raise ConfigError(f"{route!r} is not the name of a route")
+        raw = tables.raw_text(str(message_id)) if isinstance(message_id, MessageId) else b""
+        if not 0 < len(raw) <= 255:
+            raise ConfigError("message_id is what publish returned, or was given: 1 to 255 bytes")
+        if (remember_ms := round(seconds("remember", remember) * 1000)) < 1000:
+            raise ConfigError(f"remember={remember!r}: it must outlast the message's wait")
+        return cls(route, raw, remember_ms)
+
+    def store(self, writer: CancelWriter, clock: Clock) -> float:
+        """It blocks. The result is how long the caller must then wait."""
+        wait = writer.add(self.route, self.message_id, clock.unix_ms(), self.remember_ms)
+        return max(wait, _NEXT_MS)
+
+
+def writer_for(settings: Settings, namespace: str) -> CancelWriter:
+    if settings.dedup_url is None:
+        raise ConfigError(
+            "cancel needs Redis: set TWOPOOL_DEDUP_URL, here and for the workers. Without it, "
+            "`twopool waiting purge ROUTE --id ID` deletes a message that waits"
+        )
+    return open_writer(settings.dedup_url.get_secret_value(), vhost(settings.urls[0]), namespace)

@@ -1,0 +1,1 @@
+"""Messages that workers send at set times. Each such time is a tick."""

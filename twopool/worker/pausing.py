@@ -1,0 +1,110 @@
+"""Obeying operators' pauses."""
+
+import asyncio
+import logging
+import math
+from contextlib import suppress
+
+from twopool.broker.backoff import keep_trying
+from twopool.clock import Clock
+from twopool.errors import AccessRefused, BrokerError, Rejected
+from twopool.fleet.pauses import NEWS, PauseList, PauseRecord, from_news
+from twopool.fleet.peers import Peers
+from twopool.fleet.records import Records, explain
+from twopool.pipeline.consume import Pause, Repair
+from twopool.pipeline.pool import Pool
+from twopool.topology.names import Names
+
+log = logging.getLogger("twopool.worker")
+
+COUNT_EVERY, COUNT_IF_REFUSED = 1, 30
+READ_EVERY = 60  # while there is any pause
+
+
+class Pausing:
+    """It reads the pauses before the worker consumes, and hears of each change from the command.
+
+    News can be lost, as when a memory alarm stops all publishing, so it also counts the records.
+    """
+
+    def __init__(
+        self, records: Records, peers: Peers, repair: Repair, names: Names, clock: Clock
+    ) -> None:
+        self.in_force: list[PauseRecord] = []
+        self._records = records
+        self._repair = repair
+        self._names = names
+        self._clock = clock
+        self._pools: list[Pool] = []
+        self._stored: list[PauseRecord] = []
+        self._read_at = -math.inf
+        self._advice: str | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        peers.on(NEWS, lambda _, data: self.follow(from_news(data)))
+
+    async def start(self, pools: list[Pool]) -> None:
+        self._pools = pools
+        await keep_trying("read the pauses")(self._look)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(COUNT_IF_REFUSED if self._advice else COUNT_EVERY)
+            try:
+                await self._look()
+            except AccessRefused:
+                raise
+            except BrokerError:
+                self._read_at = -math.inf
+
+    def follow(self, stored: list[PauseRecord]) -> None:
+        self._stored = stored
+        self._apply()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    async def _look(self) -> None:
+        try:
+            if await self._may_have_changed():
+                async with self._records.turn() as turn:
+                    self.follow(PauseList(turn, self._clock.unix_ms()).stored)
+                self._read_at, self._advice = self._clock.monotonic(), None
+        except Rejected as refusal:
+            if (advice := explain(refusal, self._names)) is None:
+                raise
+            if advice != self._advice:
+                log.warning("this worker cannot read the pauses, and so ignores them: %s", advice)
+            is_new, self._advice, self._read_at = advice != self._advice, advice, -math.inf
+            if refusal.code == 404 and is_new:
+                self._repair.request(self._pools[0].spec.name)
+
+    async def _may_have_changed(self) -> bool:
+        age = self._clock.monotonic() - self._read_at
+        if age == math.inf or (self._stored and age > READ_EVERY):
+            return True
+        return await self._records.count() not in (None, len(self._stored))
+
+    def _apply(self) -> None:
+        now_ms, routes = self._clock.unix_ms(), {pool.spec.name for pool in self._pools}
+        before = self.in_force
+        self.in_force = [p for p in self._stored if p.route in routes and p.holds(now_ms)]
+        _log_changes(before, self.in_force)
+        for pool in self._pools:
+            groups = {p.group for p in self.in_force if p.covers(pool.spec.name, pool.spec.role)}
+            pool.pauses.set(Pause.OPERATOR, None in groups)
+            with suppress(AttributeError):
+                pool.set_paused_groups(set(filter(None, groups)))  # type: ignore[attr-defined]
+        self.close()
+        if ends := [pause.until for pause in self.in_force if pause.until is not None]:
+            seconds = (min(ends) - now_ms) / 1000
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._apply)
+
+
+def _log_changes(before: list[PauseRecord], after: list[PauseRecord]) -> None:
+    for pause in set(after) - set(before):
+        log.warning("paused %r, as %r asked", str(pause), pause.by, extra={"route": pause.route})
+    scopes = {pause.scope for pause in after}
+    for pause in before:
+        if pause.scope not in scopes:
+            log.info("resumed %r", str(pause), extra={"route": pause.route})

@@ -1,0 +1,98 @@
+"""Answering `twopool workers` and `twopool status`."""
+
+import asyncio
+import json
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from twopool.broker.port import Sender, Session
+from twopool.clock import Clock
+from twopool.errors import AccessRefused, BrokerError, Rejected
+from twopool.fleet.peers import MOST_UNCONFIRMED, PAUSE, PAUSE_IF_REFUSED, Peers
+from twopool.fleet.reports import QUESTION, RouteReport, WorkerReport
+from twopool.observe.report import Series
+from twopool.pipeline.consume import Pause
+from twopool.pipeline.pool import Pool
+from twopool.topology.names import Names
+from twopool.wire.properties import Properties
+
+_NO_PROPERTIES = Properties().encode()
+_version = cache(version)
+
+
+class Reporting:
+    """An answer goes to the one who asked, and not to every worker."""
+
+    def __init__(
+        self, session: Session, sender: Sender, peers: Peers, names: Names, clock: Clock
+    ) -> None:
+        self.pools: list[Pool] = []
+        self.read_series: Callable[[], Series] = dict
+        self._session = session
+        self._sender = sender
+        self._peers = peers
+        self._names = names
+        self._clock = clock
+        self._started = clock.unix_ms()
+        self._unconfirmed: set[asyncio.Future[None]] = set()
+        peers.on(QUESTION, self._answer)
+
+    async def run(self) -> None:
+        """It consumes a queue that stays empty, so that an asker knows how many should answer."""
+        await self._peers.is_settled.wait()
+        while True:
+            pause: float = PAUSE
+            try:
+                if self._peers.is_connected:
+                    await self._be_counted()
+            except AccessRefused:
+                raise
+            except BrokerError as fault:
+                pause = PAUSE_IF_REFUSED if isinstance(fault, Rejected) else PAUSE
+            await asyncio.sleep(pause)
+
+    async def _be_counted(self) -> None:
+        subscription = await self._session.subscribe(self._names.workers, lambda _: None)
+        try:
+            await subscription.set_prefetch(1)
+            await asyncio.wait([subscription.ended])
+        finally:
+            await subscription.close()
+
+    def _answer(self, asker: str, question: dict[str, Any]) -> None:
+        if len(self._unconfirmed) < MOST_UNCONFIRMED and asker.isalnum() and len(asker) < 60:
+            body = json.dumps(asdict(self._report(bool(question.get("series"))))).encode()
+            confirm = self._sender.send(self._names.answers, asker, _NO_PROPERTIES, body)
+            self._unconfirmed.add(confirm)
+            confirm.add_done_callback(self._confirmed)
+
+    def _confirmed(self, confirm: asyncio.Future[None]) -> None:
+        self._unconfirmed.discard(confirm)
+        if not confirm.cancelled():
+            confirm.exception()  # the asker may have left
+
+    def _report(self, with_series: bool) -> WorkerReport:
+        by_route = defaultdict(list)
+        for pool in self.pools:
+            by_route[pool.spec.name].append(pool)
+        routes = {name: self._route(pools) for name, pools in by_route.items()}
+        who = (self._peers.id, socket.gethostname(), os.getpid(), _version("twopool"))
+        return WorkerReport(*who, self._started, routes, self.read_series() if with_series else {})
+
+    def _route(self, pools: list[Pool]) -> RouteReport:
+        executions = [pool.execution for pool in pools]
+        sent = [run.sent for e in executions for run in (*e.runs.values(), *e.overdue.values())]
+        return RouteReport(
+            slots={p.spec.role: p.spec.slots for p in pools},
+            busy={p.spec.role: min(len(p.execution.runs), p.spec.slots) for p in pools},
+            longest_run=round(self._clock.monotonic() - min(sent), 3) if sent else None,
+            paused=[p.spec.role for p in pools if Pause.OPERATOR in p.pauses.reasons],
+            awaits_redis=any(Pause.NO_CANCELS in pool.pauses.reasons for pool in pools),
+            breaker_open=pools[0].throttle.is_open,
+        )
