@@ -1,6 +1,7 @@
 """Real users, with exactly the permissions that the manual lists."""
 
 import asyncio
+import json
 import re
 import secrets
 
@@ -67,6 +68,43 @@ def test_each_role_can_do_its_job(users, cli, spawn, client):
 
     check = cli("declare", "--check", env=users["checker"])
     assert (check.returncode, "Not checked" in check.stdout) == (0, False)
+
+
+def test_an_operator_steers_a_worker_that_keeps_a_schedule(users, cli, spawn, write, client):
+    write("twopool.toml", SHOP + '    [schedules.often]\n    route = "emails"\n    every = "1s"')
+    cli("declare", env=users["declarer"])
+    worker = spawn("run", "handlers:app", "--no-declare", env=users["worker"])
+    eventually(lambda: client.count("shop.emails.parked"))
+    assert cli("pause", "emails", env=users["operator"]).returncode == 0
+    worker.wait_for("paused 'route emails'")
+    status = json.loads(cli("status", "--json", env=users["operator"]).stdout)
+    assert (status["warnings"], status["not_checked"], len(status["workers"])) == ([], None, 1)
+    for command in ("waiting list", "parked replay emails", "resume emails"):
+        assert cli(*command.split(), env=users["operator"]).returncode == 0
+    assert "grant" not in worker.output
+
+
+def test_a_worker_with_the_first_releases_permissions_runs_and_says_what_it_lacks(
+    users, cli, spawn, client, node
+):
+    cli("declare", env=users["declarer"])
+    rights = {
+        "configure": "^$",
+        "write": r"^shop(\.delay\.\d+)?$",
+        "read": r"^shop\.[^.]+\.(primary|secondary|suspect)$",
+    }
+    node.api(
+        "PUT", "permissions", client.vhost, URL(users["worker"]["TWOPOOL_URL"]).user, body=rights
+    )
+    worker = spawn("run", "handlers:app", "--no-declare", env=users["worker"])
+    client.publish("shop", "emails", 1)
+    eventually(lambda: client.count("shop.emails.parked") == 1)
+    assert (
+        r"ignores them: grant its user configure, write and read on ^shop\.fleet" in worker.output
+    )
+    assert "does not report, and may ignore pauses" in cli("status", env=users["operator"]).stdout
+    assert "grant its user" in cli("pause", "emails", env=users["producer"]).stderr
+    assert worker.stop() == 0
 
 
 def test_a_declarer_can_migrate(users, cli, write, client):

@@ -33,7 +33,7 @@ _HEADINGS = ("Route", "Queue", "Ready", "In flight", "Consumers", "Published/s",
 @url_option
 @json_option
 def command(watch: bool, config_path: Path | None, url: str | None, as_json: bool) -> None:
-    """Show depth, in-flight counts, consumers and rates, by route and pool."""
+    """Show depth, consumers and rates by route and pool, and pauses, breakers and owners."""
     settings, config = load_settings(url=url), load_config(config_path)
 
     async def run() -> None:
@@ -86,17 +86,21 @@ def _timed_picture(sample: Status | BrokerError) -> Group:
 
 
 def _picture(status: Status) -> Group:
-    rows = [
-        (route, role, *_figures(queue))
-        for route, queues in status.routes.items()
-        for role, queue in queues.items()
-        if role is not QueueRole.SUSPECT or queue.ready or queue.in_flight
-    ]
+    rows: list[tuple[str, ...]] = []
+    for route, queues in status.routes.items():
+        rows += [
+            (route, role, *_figures(queue))
+            for role, queue in queues.items()
+            if role is not QueueRole.SUSPECT or queue.ready or queue.in_flight
+        ]
+        if route in status.overflow:
+            rows.append((route, "overflow", f"{status.overflow[route]:,}"))
     rows += [("(all)", "ladder", f"{status.ladder:,}"), ("(all)", "stray", f"{status.stray:,}")]
-    headers = [Text(f"! {warning}", "yellow") for warning in status.warnings]
+    lines = [Text(safe(f"- {note}")) for note in status.notes]
+    lines += [Text(safe(f"! {warning}"), "yellow") for warning in status.warnings]
     if status.not_checked:
-        headers.append(Text(safe(f"Not checked: {status.not_checked}."), "dim"))
-    return Group(table(_HEADINGS, rows, left=(0, 1)), *headers)
+        lines.append(Text(safe(f"Not checked: {status.not_checked}."), "dim"))
+    return Group(table(_HEADINGS, rows, left=(0, 1)), *lines)
 
 
 def _figures(queue: QueueStatus) -> list[str]:

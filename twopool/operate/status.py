@@ -1,13 +1,31 @@
-"""What a namespace's queues hold now, and who reads them."""
+"""What a namespace's queues hold now, who reads them, and what holds them up."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from twopool.broker.management import NoManagement, Record
-from twopool.errors import Rejected
+from twopool.broker.port import Queue
+from twopool.clock import Clock
+from twopool.errors import Rejected, TopologyError, Unavailable
+from twopool.fleet.pauses import PauseRecord
+from twopool.fleet.records import explain
+from twopool.fleet.reports import WorkerReport
 from twopool.headers import QueueRole
 from twopool.operate.live import SWITCH_SECONDS, LiveNamespace
+from twopool.operate.notices import Notice, describe_pause, notes_from, warnings_from
+from twopool.operate.pauses import read_pauses
+from twopool.operate.workers import Fleet, read_fleet
 from twopool.policy.ladder import LEVELS
+from twopool.topology import plan
+
+T = TypeVar("T")
+
+AT_ONCE = 8  # queues being counted
+PAUSES_TAKE = 2  # seconds that it waits for its turn to read them
+
+_POOLS = (QueueRole.PRIMARY, QueueRole.SECONDARY)
 
 
 @dataclass(frozen=True)
@@ -21,59 +39,131 @@ class QueueStatus:
     acked_per_second: float | None
 
 
+Queues = dict[QueueRole, QueueStatus]
+
+
 @dataclass(frozen=True)
 class Status:
     namespace: str
-    routes: dict[str, dict[QueueRole, QueueStatus]]
+    routes: dict[str, Queues]
     ladder: int
     stray: int
-    warnings: list[str]
+    warnings: list[Notice]
     not_checked: str | None
+    overflow: dict[str, int] = field(default_factory=dict)  # of the routes with such queues
+    notes: list[Notice] = field(default_factory=list)  # pauses, owners, noisy groups, blocked keys
+    pauses: list[PauseRecord] = field(default_factory=list)
+    workers: list[WorkerReport] = field(default_factory=list)
 
 
-async def read_status(live: LiveNamespace) -> Status:
+async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
     """Depth and consumers come from AMQP, which is exact. The API's samples lag by seconds."""
-    names, not_checked = live.names, None
+    names = live.names
+    unchecked: list[str] = []
     try:
         records = {r["name"]: r for r in await asyncio.to_thread(live.management.queues)}
     except NoManagement as fault:
-        records, not_checked = {}, f"in-flight counts and rates, because {fault}"
+        records, unchecked = {}, [f"in-flight counts and rates, because {fault}"]
 
-    async def look(queue: str) -> QueueStatus:
-        return await _look(live, queue, records.get(queue, {}))
+    levels = [names.level(level) for level in range(LEVELS)]
+    shared = [*levels, names.stray, names.pauses, names.schedules, names.workers]
+    own = {r: {role: names.queue(r, role) for role in QueueRole} for r in live.config.routes}
+    aside = {route: queues for route in own if (queues := _overflow_queues(live, route))}
+    every = [*shared, *(q for r in own for q in (*own[r].values(), *aside.get(r, ())))]
+    found = await _look_at_all(live, every, records)
+    pauses = await _if_able(live, read_pauses(live, PAUSES_TAKE), "pauses", unchecked) or []
+    fleet = await _if_able(live, read_fleet(live, series=series), "workers", unchecked)
 
-    routes = {
-        route: {role: await look(names.queue(route, role)) for role in QueueRole}
-        for route in live.config.routes
-    }
-    levels = [await look(names.level(level)) for level in range(LEVELS)]
-    stray = await look(names.stray)
-    if doubted := [(route, role) for route in routes for role in _deaf(routes[route])]:
+    def routes() -> dict[str, Queues]:
+        return {route: {role: found[q] for role, q in own[route].items()} for route in own}
+
+    if doubted := [own[r][role] for r, qs in routes().items() for role in _deaf(r, qs, pauses)]:
         await asyncio.sleep(SWITCH_SECONDS)
-        for route, role in doubted:
-            routes[route][role] = await look(names.queue(route, role))
-    warnings = _warnings(routes, [*levels, stray])
-    if stray.ready:
-        warnings.append("stray messages wait for a route that was gone: run `twopool declare`")
-    ladder = sum(level.ready or 0 for level in levels)
-    return Status(names.namespace, routes, ladder, stray.ready or 0, warnings, not_checked)
+        found |= await _look_at_all(live, doubted, records)
+
+    workers, now = fleet.workers if fleet else [], Clock().unix_ms()
+    warnings = [*_route_warnings(routes(), pauses, fleet), *warnings_from(workers)]
+    if fleet and fleet.silent:
+        warnings.append(Notice(f"{fleet.silent} worker(s) are connected, but did not answer"))
+    if missing := sum(queue.ready is None for queue in found.values()):
+        warnings.append(Notice(f"{missing} queue(s) are missing: run `twopool declare`"))
+    if stray := found[names.stray].ready or 0:
+        text = "stray messages wait for a route that was gone: run `twopool declare`"
+        warnings.append(Notice(text))
+
+    def total(queues: list[str]) -> int:
+        return sum(found[queue].ready or 0 for queue in queues)
+
+    return Status(
+        names.namespace,
+        routes(),
+        total(levels),
+        stray,
+        warnings,
+        "; ".join(unchecked) or None,
+        overflow={route: total(queues) for route, queues in aside.items()},
+        notes=[*(Notice(describe_pause(p, now), p.route) for p in pauses), *notes_from(workers)],
+        pauses=pauses,
+        workers=workers,
+    )
 
 
-def _deaf(queues: dict[QueueRole, QueueStatus]) -> list[QueueRole]:
-    return [role for role, queue in queues.items() if _lacks_consumer(role, queue)]
+def _overflow_queues(live: LiveNamespace, route: str) -> list[str]:
+    items = plan.for_route(live.names, route, live.config.routes[route])
+    queues = (item.name for item in items if isinstance(item, Queue))
+    return [name for name in queues if ":overflow-" in name or ":stopped" in name]
+
+
+async def _if_able(
+    live: LiveNamespace, reading: Awaitable[T], what: str, unchecked: list[str]
+) -> T | None:
+    """The depths are worth showing without it. A missing queue has a warning of its own."""
+    try:
+        return await reading
+    except TopologyError:
+        pass
+    except Rejected as refusal:
+        if refusal.code != 404:
+            unchecked.append(f"{what}: {explain(refusal, live.names) or refusal}")
+    except Unavailable as fault:
+        unchecked.append(f"{what}, because {fault}")
+    return None
+
+
+def _deaf(route: str, queues: Queues, pauses: list[PauseRecord]) -> list[QueueRole]:
+    def is_paused(role: QueueRole) -> bool:
+        pool = QueueRole.SECONDARY if role is QueueRole.SUSPECT else role
+        return any(each.group is None and each.covers(route, pool) for each in pauses)
+
+    return [r for r, queue in queues.items() if _lacks_consumer(r, queue) and not is_paused(r)]
 
 
 def _lacks_consumer(role: QueueRole, queue: QueueStatus) -> bool:
-    needs_one = role in (QueueRole.PRIMARY, QueueRole.SECONDARY) or (
-        role is QueueRole.SUSPECT and bool(queue.ready)
-    )
+    needs_one = role in _POOLS or (role is QueueRole.SUSPECT and bool(queue.ready))
     return needs_one and queue.consumers == 0
+
+
+async def _look_at_all(
+    live: LiveNamespace, queues: Iterable[str], records: dict[str, Record]
+) -> dict[str, QueueStatus]:
+    left, found = iter(queues), {}
+
+    async def look() -> None:
+        for queue in left:
+            found[queue] = await _look(live, queue, records.get(queue, {}))
+
+    for result in await asyncio.gather(*(look() for _ in range(AT_ONCE)), return_exceptions=True):
+        if result is not None:
+            raise result
+    return found
 
 
 async def _look(live: LiveNamespace, queue: str, record: Record) -> QueueStatus:
     try:
         ready, consumers = await live.session.count(queue)
     except Rejected as refusal:
+        if refusal.code == 403 and queue.startswith(f"{live.names.fleet}:"):
+            return QueueStatus(0, None, None, None, None)  # which the lines on workers will say
         if refusal.code != 404:
             raise
         return QueueStatus(None, None, None, None, None)
@@ -87,15 +177,13 @@ def _rate(record: Record, event: str) -> float | None:
     return float(record.get("message_stats", {}).get(f"{event}_details", {}).get("rate", 0))
 
 
-def _warnings(
-    routes: dict[str, dict[QueueRole, QueueStatus]], shared: list[QueueStatus]
-) -> list[str]:
-    warnings = [
-        f"route {route} has no consumer on: {', '.join(deaf)}"
-        for route, queues in routes.items()
-        if (deaf := _deaf(queues))
-    ]
-    every = [*shared, *(queue for queues in routes.values() for queue in queues.values())]
-    if missing := sum(queue.ready is None for queue in every):
-        warnings.append(f"{missing} queue(s) are missing: run `twopool declare`")
-    return warnings
+def _route_warnings(
+    routes: dict[str, Queues], pauses: list[PauseRecord], fleet: Fleet | None
+) -> Iterator[Notice]:
+    reported = {route for worker in fleet.workers for route in worker.routes} if fleet else routes
+    for route, queues in routes.items():
+        if deaf := _deaf(route, queues, pauses):
+            yield Notice(f"route {route} has no consumer on: {', '.join(deaf)}", route)
+        if route not in reported and any(queues[pool].consumers for pool in _POOLS):
+            text = "does not report, and may ignore pauses: see its log for what to grant"
+            yield Notice(f"route {route} has a consumer that {text}", route)

@@ -20,15 +20,19 @@ from twopool.envelope import Envelope
 from twopool.errors import ConfigError, TwopoolError, seconds
 from twopool.executors.hooks import Parked
 from twopool.executors.local import LocalExecutors
+from twopool.fleet.pauses import PauseList, PauseRecord
+from twopool.fleet.records import Records
 from twopool.headers import QueueRole, Reason
 from twopool.message import Message
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool
 from twopool.policy import ladder
 from twopool.publisher import Options
+from twopool.publisher.cancel import MessageId
 from twopool.publisher.stand_in import standing_in
 from twopool.testing.driver import Driver
 from twopool.testing.memory import MemoryBroker
+from twopool.testing.memory.cancels import MemoryCancels
 from twopool.testing.memory.stored import StoredMessage
 from twopool.testing.recorder import Fault, Recorder, Run
 from twopool.testing.virtual import VirtualLoop
@@ -37,6 +41,7 @@ from twopool.topology.names import Names
 from twopool.wire import tables
 from twopool.wire.properties import Properties
 from twopool.worker import worker
+from twopool.worker.cancelling import is_cancelled
 
 T = TypeVar("T")
 
@@ -48,9 +53,19 @@ class Harness:
 
     While it is open, every `App` and `Publisher` in the process publishes to it. `patience` is how
     many real seconds the clock stands still for a handler that waits for a thread or a socket.
+    The clock starts at `now`, or else at the real time.
     """
 
-    def __init__(self, app: App, *, routes: Iterable[str] = (), patience: float = 5) -> None:
+    def __init__(
+        self,
+        app: App,
+        *,
+        routes: Iterable[str] = (),
+        patience: float = 5,
+        now: datetime | None = None,
+    ) -> None:
+        if now is not None and now.utcoffset() is None:
+            raise ConfigError(f"now={now.isoformat()} has no time zone, so it is ambiguous")
         self.app = app
         self._routes = list(routes)
         self._names = Names(app.config.namespace)
@@ -58,8 +73,9 @@ class Harness:
         self._loop = loop = VirtualLoop(seconds("patience", patience))
         self._driver = Driver(loop)
         self._recorder = Recorder(loop, app.config)
-        epoch_ms = int(time.time()) * 1000
-        self._clock = Clock(loop.time, lambda: (epoch_ms + loop.ms) / 1000)
+        self._epoch_ms = int(now.timestamp() if now else time.time()) * 1000
+        self._clock = Clock(loop.time, lambda: (self._epoch_ms + loop.ms) / 1000)
+        self._cancels = MemoryCancels(self._clock.unix_ms, self._was_cancelled)
         self.broker = MemoryBroker(loop, self._clock)
 
     def __enter__(self) -> Self:
@@ -67,7 +83,7 @@ class Harness:
             raise ConfigError("another harness is open: close that one first")
         with ExitStack() as stack:
             stack.callback(_open.release)
-            stack.enter_context(standing_in(self.broker, self._clock))
+            stack.enter_context(standing_in(self.broker, self._clock, self._cancels))
             stack.enter_context(self._driver)
             self._entered = stack.enter_context(ExitStack())
             stack.callback(self.stop)
@@ -95,6 +111,30 @@ class Harness:
         body = data if isinstance(data, bytes) else to_json(data)
         self._call(lambda: self.broker.sender("test").send(exchange, key, properties, body))
 
+    def cancel(self, route: str, message_id: MessageId) -> None:
+        self._call(lambda: self.app.cancel(route, message_id))
+
+    # What an operator does.
+
+    def pause(
+        self,
+        route: str,
+        *,
+        pool: str | None = None,
+        group: str | None = None,
+        span: float | str | timedelta | None = None,
+    ) -> None:
+        """As `twopool pause`, with `span` for `--for`."""
+        now = self._clock.unix_ms()
+        until = None if span is None else now + _milliseconds(span)
+        pause = PauseRecord(route, pool, group, now, until, "the test")
+        pause.check(self.app.config)
+        self._change_pauses(lambda pauses: pauses.add(pause))
+
+    def resume(self, route: str, *, pool: str | None = None, group: str | None = None) -> None:
+        PauseRecord(route, pool, group).check(self.app.config)
+        self._change_pauses(lambda pauses: pauses.lift(route, pool, group))
+
     # Moving time on.
 
     @property
@@ -107,8 +147,7 @@ class Harness:
 
     def advance(self, span: float | str | timedelta = 0) -> None:
         """Move the clock on by seconds, or by text such as "1h30m", and run what falls due."""
-        span = parse_duration(span) if isinstance(span, str) else seconds("span", span)
-        self._run_until(lambda: False, self._loop.ms + round(span * 1000))
+        self._run_until(lambda: False, self._loop.ms + _milliseconds(span))
 
     def drain(self, most_runs: int = 10_000) -> None:
         """Move the clock on until every message has succeeded, been folded or been parked."""
@@ -138,6 +177,7 @@ class Harness:
         self.advance()
         levels = (self.broker.queues[self._names.level(n)] for n in range(ladder.LEVELS))
         found = [_message(each) for level in levels for each in level.ready if each.key == route]
+        found = [message for message in found if not self._is_cancelled(route, message)]
         return sorted(found, key=lambda message: message.envelope.headers.due or 0)
 
     def messages(self, queue: str) -> list[Message[Any]]:
@@ -218,7 +258,28 @@ class Harness:
             application, self._clock, watchdog=None, wrap=self._recorder.wrap
         )
         outside = (settings, self.broker, self._clock, self._executors)
-        return worker.Worker(application.config, *outside, worker.Options(is_alone=True))
+        return worker.Worker(
+            application.config, *outside, worker.Options(is_alone=True), self._cancels
+        )
+
+    def _change_pauses(self, change: Callable[[PauseList], Awaitable[object]]) -> None:
+        async def work() -> None:
+            session, sender = self.broker.session("test"), self.broker.sender("test")
+            async with Records(session, sender, self._names.pauses).turn() as turn:
+                await change(pauses := PauseList(turn, self._clock.unix_ms()))
+            if self._serving is not None:
+                self._worker.control.pausing.follow(pauses.stored)
+
+        self._call(work)
+
+    def _was_cancelled(self, route: str) -> None:
+        self._epoch_ms += 1
+        if self._serving is not None and (cancelling := self._worker.control.cancelling):
+            cancelling.routes.add(route)
+
+    def _is_cancelled(self, route: str, message: Message[Any]) -> bool:
+        message_id = message.envelope.properties.fields.get("message_id", b"")
+        return is_cancelled(message.envelope, self._cancels.time(route, message_id))
 
     def _call(self, work: Callable[[], Awaitable[T]]) -> T:
         result = self._driver.call(work)
@@ -244,7 +305,7 @@ class Harness:
     def _is_listening(self, pool: Pool) -> bool:
         """A worker takes suspects only after a spell of calm."""
         suspects = self.broker.queues[self._queue(pool.spec.name, QueueRole.SUSPECT)]
-        is_stuck = Pause.NO_EXECUTOR in pool.pauses.reasons
+        is_stuck = bool(pool.pauses.reasons & {Pause.NO_EXECUTOR, Pause.OPERATOR})
         return is_stuck or (pool.is_attached and not suspects.ready)
 
     def _inject(self, route: str, fault: Fault, times: int) -> None:
@@ -254,6 +315,10 @@ class Harness:
     def _queue(self, route: str, role: QueueRole) -> str:
         self.app.config.route(route)
         return self._names.queue(route, role)
+
+
+def _milliseconds(span: float | str | timedelta) -> int:
+    return round((parse_duration(span) if isinstance(span, str) else seconds("span", span)) * 1000)
 
 
 def _message(stored: StoredMessage) -> Message[Any]:

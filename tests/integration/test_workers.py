@@ -1,0 +1,58 @@
+"""`twopool workers`, and what `twopool status` learns from them."""
+
+import asyncio
+import json
+import os
+import signal
+
+from tests.integration.operating import twopool
+from tests.support import eventually, soon
+from tests.support.embedded import Runs, running, shop
+from tests.support.operator import operator
+from twopool.operate.status import read_status
+
+HANDLERS = """
+    import asyncio
+    from twopool import App
+
+    app = App()
+
+    @app.handler("emails")
+    async def send(message):
+        await asyncio.sleep(60)
+"""
+
+
+def test_it_shows_each_worker_and_counts_one_that_is_frozen(write, client, spawn):
+    write("twopool.toml", 'namespace = "shop"\nroutes.emails.primary.concurrency = 4')
+    write("handlers.py", HANDLERS)
+    workers = [spawn("run", "handlers:app", "--grace", "0") for _ in range(2)]
+    eventually(lambda: client.consumers("shop.fleet:workers") == 2)
+    client.publish("shop", "emails", 1)
+    output = eventually(lambda: "1/5" in (text := twopool("workers").stdout) and text)
+    assert (output.count("0/5"), output.count("(emails)")) == (1, 1)
+    listed = json.loads(twopool("workers", "--json").stdout)["workers"]
+    assert {each["pid"] for each in listed} == {worker.pid for worker in workers}
+
+    workers[0].signal(signal.SIGSTOP)
+    assert "1 worker(s) are connected, but did not answer" in twopool("status").stdout
+    for worker in workers:
+        worker.kill()
+    eventually(lambda: twopool("workers").stdout == "No worker is running.\n")
+
+
+async def test_an_open_breaker_shows_though_nothing_waits(client, write):
+    write("twopool.toml", 'namespace = "shop"\nroutes.emails = {}')
+    app = shop(emails={"breaker": {"failures": 2, "cooldown": "1h"}, "retry": {"first": "5m"}})
+    runs = Runs(app, "emails", RuntimeError("down"))
+    async with running(app), operator(app) as live:
+        await soon(lambda: client.consumers("shop.fleet:workers"))
+        client.publish_many("shop", "emails", range(2))
+        await runs.reach(2)
+        status = await read_status(live, series=True)
+        table = (await asyncio.to_thread(twopool, "workers")).stdout
+    (warning,), (worker,) = status.warnings, status.workers
+    assert warning.startswith("the breaker of route emails is open on 1 of 1 worker(s)")
+    assert (warning.route, worker.pid) == ("emails", os.getpid())
+    assert worker.series["runs emails primary"] == [2]
+    assert table.splitlines()[1].split()[-2:] == ["emails", "-"]
