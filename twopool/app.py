@@ -200,5 +200,6 @@ class App(Router, Publisher):
 
 
 async def _serve(worker: Worker, address: Address | None) -> None:
+    worker.control.reporting.read_series = lambda: health.read(worker).series
     with health.served(address, partial(health.read, worker)):
         await worker.run()

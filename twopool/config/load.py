@@ -51,6 +51,7 @@ class _Overrides(_Environment):
     ack_timeout: str | None = None
     defaults: dict[str, Any] | None = None
     routes: dict[str, Any] | None = None
+    schedules: dict[str, Any] | None = None
 
 
 E = TypeVar("E", bound=_Environment)

@@ -30,6 +30,12 @@ def grant(names: Names) -> str:
     return f"grant its user configure, write and read on {pattern}"
 
 
+def news(names: Names, kind: str, sender: str, data: object) -> tuple[str, str, bytes, bytes]:
+    """What to publish for all who listen to hear of it."""
+    body = json.dumps({"kind": kind, "from": sender, "data": data}).encode()
+    return names.fleet, "", _NO_PROPERTIES, body
+
+
 class Peers:
     """News goes to all who listen now, at most once. Nothing that must last may rest on it."""
 
@@ -52,8 +58,7 @@ class Peers:
     def send(self, kind: str, data: object) -> None:
         """To all others. It is dropped while this one is not connected."""
         if self.is_connected and len(self._unconfirmed) < MOST_UNCONFIRMED:
-            body = json.dumps({"kind": kind, "from": self.id, "data": data}).encode()
-            confirm = self._sender.send(self._names.fleet, "", _NO_PROPERTIES, body)
+            confirm = self._sender.send(*news(self._names, kind, self.id, data))
             self._unconfirmed.add(confirm)
             confirm.add_done_callback(self._confirmed)
 

@@ -32,6 +32,8 @@ METRICS = {
     "hung_runs": Metric("gauge", "Runs that go on past their timeout."),
     "prefetch": Metric("gauge", "How many deliveries the broker may send ahead."),
     "consumers": Metric("gauge", "1 while the pool is attached to its queues."),
+    "paused": Metric("gauge", "1 while an operator has paused the pool."),
+    "ticks": Metric("counter", "Ticks of a schedule that this worker sent.", ("schedule",)),
     "breaker_open": Metric("gauge", "1 while the breaker is open.", ("route",)),
     "owner": Metric("gauge", "1 while this worker owns the route.", ("route",)),
     "noisy_groups": Metric("gauge", "Groups with a backlog.", ("route",)),

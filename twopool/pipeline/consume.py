@@ -26,6 +26,8 @@ class Pause(StrEnum):
     STOPPING = "the worker is stopping"
     STANDBY = "another worker owns its route"
     NO_EXECUTOR = "it has nowhere to run its handler"
+    OPERATOR = "an operator has paused it"
+    NO_CANCELS = "it cannot tell which messages are cancelled"
 
 
 class Pauses:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Coroutine, Sequence
+from typing import Protocol
 
 from twopool.clock import Clock
 from twopool.pipeline.execute import Execution
@@ -11,6 +12,13 @@ from twopool.pipeline.leases import Leases
 from twopool.pipeline.outcomes import Outcomes
 from twopool.pipeline.schedule import Scheduler
 from twopool.policy.dedup import micros
+
+
+class CancelLookup(Protocol):
+    def is_needed(self) -> bool: ...
+
+    async def mark(self, jobs: list[Job]) -> None:
+        """Set `is_cancelled` on each, or else pause the pool."""
 
 
 class Dispatcher:
@@ -28,6 +36,7 @@ class Dispatcher:
     ) -> None:
         self.trips: set[asyncio.Task[None]] = set()
         self.after_dispatch: Callable[[], None] = lambda: None
+        self.cancels: CancelLookup | None = None
         self._loop = asyncio.get_running_loop()
         self._scheduler = scheduler
         self._leases = leases
@@ -83,6 +92,21 @@ class Dispatcher:
             self._on_fault(fault)
 
     def _start(self, runs: list[Run], now: float) -> None:
+        if self.cancels is not None and self.cancels.is_needed():
+            self._asking += len(runs)
+            self._send(self._look_up(self.cancels, runs))
+        else:
+            self._start_wanted(runs, now)
+
+    async def _look_up(self, cancels: CancelLookup, runs: list[Run]) -> None:
+        await cancels.mark([job for run in runs for job in run.jobs])
+        self._asking -= len(runs)
+        if self._may_start():
+            self._start_wanted(runs, self._now())
+        else:
+            self._put_back(runs)
+
+    def _start_wanted(self, runs: list[Run], now: float) -> None:
         if unwanted := self._outcomes.settle_unwanted(runs):
             self._scheduler.forget(unwanted)
             self._scheduler.unused([run for run in runs if not run.jobs], now)

@@ -35,6 +35,7 @@ class Job:
     group: str | None = None
     overflow: int | None = None  # the number of the overflow queue that it came from
     copies = 1
+    is_cancelled = False
 
     def __init__(self, delivery: Delivery, source: Subscription, role: QueueRole, now: float):
         self.delivery = delivery

@@ -30,12 +30,17 @@ class Outcomes:
         self._clock = clock
 
     def settle_unwanted(self, runs: list[Run]) -> list[Job]:
-        """Take out the jobs that have expired while they waited."""
+        """Take out the jobs that have expired or been cancelled while they waited."""
         now = self._clock.unix_ms()
         opened = [job for run in runs for job in run.jobs if job.envelope is not None]
         unwanted = [job for job in opened if moves.has_expired(job.open().headers, now)]
         for job in unwanted:
             self._settler.move(job, moves.park(job.headers, Reason.EXPIRED, now))
+        # One that others have folded into stands for them too.
+        if cancelled := [job for job in opened if job.is_cancelled and job.copies == 1]:
+            cancelled = [job for job in cancelled if job not in unwanted]
+            self._settler.cancelled(cancelled)
+            unwanted += cancelled
         if gone := set(unwanted):
             for run in runs:
                 run.jobs = [job for job in run.jobs if job not in gone]

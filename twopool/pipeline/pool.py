@@ -19,7 +19,7 @@ from twopool.pipeline.admit import Admission
 from twopool.pipeline.claims import Claims
 from twopool.pipeline.consume import Consumer, Pause, Pauses, Repair
 from twopool.pipeline.demand import DemandMeter, prefetch_for
-from twopool.pipeline.dispatch import Dispatcher
+from twopool.pipeline.dispatch import CancelLookup, Dispatcher
 from twopool.pipeline.execute import Execution
 from twopool.pipeline.holding import Holder, Holding
 from twopool.pipeline.job import Job
@@ -177,6 +177,9 @@ class Pool:
             self.scheduler.groups.pause(frozenset(names))
             self.overflow.look_again()
             self._dispatcher.dispatch_soon()
+
+    def look_up_cancels(self, cancels: CancelLookup) -> None:
+        self._dispatcher.cancels = cancels
 
     def flush(self) -> None:
         self.scheduler.flush(Trigger.STOP)

@@ -1,6 +1,6 @@
 """Stage 5: the only code that acknowledges, and it does so only with proof.
 
-The proof is a success, a duplicate that covers the delivery, or a copy that the broker confirmed.
+The proof is a success, a cancel, a duplicate that covers the delivery, or a confirmed copy.
 """
 
 import asyncio
@@ -56,6 +56,9 @@ class Settler:
 
     def folded(self, jobs: list[Job]) -> None:
         self._ack(jobs, Outcome.FOLDED)
+
+    def cancelled(self, jobs: list[Job]) -> None:
+        self._ack(jobs, Outcome.CANCELLED)
 
     def release(self, job: Job) -> None:
         """Hand a delivery back, spending no attempt and raising no suspicion."""

@@ -11,6 +11,7 @@ LONGEST_ERROR = 1000  # characters
 class Outcome(StrEnum):
     SUCCEEDED = "succeeded"
     FOLDED = "folded"  # another copy stands for it, or a run has covered it
+    CANCELLED = "cancelled"  # by `cancel`, before it ran
     RETRIED = "retried"
     POSTPONED = "postponed"  # by `Retry(count=False)`, which is no failure
     PARKED = "parked"

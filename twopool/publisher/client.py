@@ -1,8 +1,11 @@
 """`Publisher`: every way to publish, for async and for blocking callers."""
 
+import asyncio
+import time
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Self, Unpack
 
 from twopool.broker.blocking_sender import BlockingSender
@@ -11,11 +14,13 @@ from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings, load_settings
 from twopool.errors import seconds
+from twopool.fleet.cancels import CancelWriter
 from twopool.headers import QueueRole
 from twopool.observe import tracing
 from twopool.publisher import stand_in
 from twopool.publisher.blocking import BlockingSenders, finish
 from twopool.publisher.bulk import AnySender, check_many, send_all
+from twopool.publisher.cancel import REMEMBER, Cancel, MessageId, writer_for
 from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
@@ -40,6 +45,7 @@ class Publisher:
         self._rabbit = Rabbit(self.settings.urls)
         self._names = Names(namespace)
         self._plain_drafts: dict[str, Draft] = {}
+        self._cancels: CancelWriter | None = None
 
     @property
     def broker(self) -> Broker:
@@ -82,6 +88,30 @@ class Publisher:
     ) -> int:
         sender = self._sender() if stand_in.current else self._blocking_sender()
         return finish(self._publish_many(sender, route, items, options))
+
+    async def cancel(
+        self, route: str, message_id: MessageId, *, remember: float | timedelta = REMEMBER
+    ) -> None:
+        """Stop the scheduled messages and retries that were sent with this id from running.
+
+        It needs TWOPOOL_DEDUP_URL, and holds for those that fall due within `remember`.
+        """
+        cancel, writer = Cancel.of(route, message_id, remember), self._cancel_writer()
+        await self._sender().require(self._names.queue(route, QueueRole.SECONDARY))
+        if stand_in.current:
+            cancel.store(writer, self.clock)
+        else:
+            await asyncio.sleep(await asyncio.to_thread(cancel.store, writer, self.clock))
+
+    def cancel_sync(
+        self, route: str, message_id: MessageId, *, remember: float | timedelta = REMEMBER
+    ) -> None:
+        """`cancel` for blocking code."""
+        if stand_in.current:
+            return finish(self.cancel(route, message_id, remember=remember))
+        cancel, writer = Cancel.of(route, message_id, remember), self._cancel_writer()
+        finish(self._blocking_sender().require(self._names.queue(route, QueueRole.SECONDARY)))
+        return time.sleep(cancel.store(writer, self.clock))
 
     async def __aenter__(self) -> Self:
         self._senders.hold()
@@ -136,6 +166,12 @@ class Publisher:
         from twopool.publisher import traced
 
         return traced.sending(route, draft, options, sender, self._rabbit.urls[0])
+
+    def _cancel_writer(self) -> CancelWriter:
+        if stand_in.current and stand_in.current.cancels:
+            return stand_in.current.cancels
+        self._cancels = self._cancels or writer_for(self.settings, self._names.namespace)
+        return self._cancels
 
     def _sender(self) -> AnySender:
         if stand_in.current:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from twopool.broker.port import Broker
 from twopool.clock import Clock
+from twopool.fleet.cancels import CancelWriter
 
 
 class StandIn(NamedTuple):
@@ -13,6 +14,7 @@ class StandIn(NamedTuple):
 
     broker: Broker
     clock: Clock
+    cancels: CancelWriter | None
 
 
 current: StandIn | None = None
@@ -25,10 +27,12 @@ def clock() -> Clock:
 
 
 @contextmanager
-def standing_in(broker: Broker, clock: Clock) -> Iterator[None]:
+def standing_in(
+    broker: Broker, clock: Clock, cancels: CancelWriter | None = None
+) -> Iterator[None]:
     """Inside, every `Publisher` and `App` uses these, whenever it was made."""
     global current
-    before, current = current, StandIn(broker, clock)
+    before, current = current, StandIn(broker, clock, cancels)
     try:
         yield
     finally:

@@ -66,6 +66,30 @@ class Names:
         """An exclusive queue, bound to that exchange."""
         return f"{self.fleet}:inbox:{peer}"
 
+    @property
+    def answers(self) -> str:
+        """The direct exchange through which workers answer a command, in its inbox."""
+        return f"{self.fleet}:answers"
+
+    @property
+    def workers(self) -> str:
+        """A queue that stays empty. Every worker consumes it, and so is counted."""
+        return f"{self.fleet}:workers"
+
+    @property
+    def pauses(self) -> str:
+        """Both the queue that keeps them, and the fanout exchange in front of it."""
+        return f"{self.fleet}:pauses"
+
+    @property
+    def schedules(self) -> str:
+        """Both the queue that keeps which ticks are sent, and the fanout exchange in front."""
+        return f"{self.fleet}:schedules"
+
+    def cancels(self, route: str) -> str:
+        """An exchange that exists once a message of the route has been cancelled."""
+        return f"{self.fleet}:cancels:{route}"
+
     def owner(self, route: str) -> str:
         """An exclusive queue, held by the one worker that runs the route."""
         return f"{self.fleet}:owner:{route}"

@@ -32,6 +32,9 @@ def shared(names: Names) -> list[Item]:
         Binding(names.stray, names.stray),
         Exchange(names.dlx, "direct", {"alternate-exchange": names.stray}),
     ]
+    items += [Exchange(names.answers, "direct"), Queue(names.workers, DURABLE)]
+    for name in (names.pauses, names.schedules):
+        items += [Exchange(name, "fanout"), Queue(name, DURABLE), Binding(name, name)]
     below = names.dlx
     for level in range(ladder.LEVELS):
         name = names.level(level)

@@ -8,6 +8,7 @@ from twopool.config import Route
 from twopool.headers import Reason
 from twopool.observe.address import Address
 from twopool.observe.report import Report, Series
+from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool
 from twopool.policy.buffer import Trigger
 from twopool.policy.moves import Outcome
@@ -33,6 +34,8 @@ def read(worker: Worker) -> Report:
         series[f"reconnects {role}"] = [session.reconnects]
     for name, facts in worker.facts().items() if worker.pools else ():
         series.update(_route_series(name, facts, worker.routes[name].pools[0].spec.route))
+    for schedule, count in worker.control.ticker.sent.items():
+        series[f"ticks {schedule}"] = [count]
     for pool in worker.pools:
         series.update(_series(pool))
         if pool.execution.overdue and (trouble := pool.execution.executor.trouble):
@@ -70,6 +73,7 @@ def _series(pool: Pool) -> Iterator[tuple[str, list[float]]]:
     yield f"slots_in_use {labels}", [min(len(pool.execution.runs), spec.slots)]
     yield f"hung_runs {labels}", [len(pool.execution.overdue)]
     yield f"prefetch {labels}", [pool.consumers[0].prefetch]
+    yield f"paused {labels}", [int(Pause.OPERATOR in pool.pauses.reasons)]
     yield f"consumers {labels}", [int(pool.is_attached)]
     if pool.throttle.breaker is not None:
         yield f"breaker_open {spec.name}", [int(pool.throttle.breaker.is_open)]

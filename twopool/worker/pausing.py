@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-from contextlib import suppress
 
 from twopool.broker.backoff import keep_trying
 from twopool.clock import Clock
@@ -93,8 +92,7 @@ class Pausing:
         for pool in self._pools:
             groups = {p.group for p in self.in_force if p.covers(pool.spec.name, pool.spec.role)}
             pool.pauses.set(Pause.OPERATOR, None in groups)
-            with suppress(AttributeError):
-                pool.set_paused_groups(set(filter(None, groups)))  # type: ignore[attr-defined]
+            pool.set_paused_groups(set(filter(None, groups)))
         self.close()
         if ends := [pause.until for pause in self.in_force if pause.until is not None]:
             seconds = (min(ends) - now_ms) / 1000

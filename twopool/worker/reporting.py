@@ -34,6 +34,7 @@ class Reporting:
     ) -> None:
         self.pools: list[Pool] = []
         self.read_series: Callable[[], Series] = dict
+        self.read_facts: Callable[[], dict[str, dict[str, Any]]] = dict
         self._session = session
         self._sender = sender
         self._peers = peers

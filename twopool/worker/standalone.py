@@ -73,7 +73,9 @@ class Standalone:
 
     def _new_worker(self, application: Any, executors: Any) -> Worker:
         config, settings = application.config, application.settings
-        return Worker(config, settings, Rabbit(settings.urls), Clock(), executors, self._options)
+        worker = Worker(config, settings, Rabbit(settings.urls), Clock(), executors, self._options)
+        worker.control.reporting.read_series = lambda: self._read_health().series
+        return worker
 
     def _run(self, build: Callable[[AsyncExitStack], Any]) -> None:
         async def main() -> None:

@@ -13,6 +13,7 @@ from twopool.clock import Clock
 from twopool.config import Config, Settings, vhost
 from twopool.errors import ConfigError, TwopoolError
 from twopool.executors.base import Executors
+from twopool.fleet.cancels import CancelReader, open_reader
 from twopool.fleet.failsafe import open_store
 from twopool.fleet.ownership import Ownership
 from twopool.fleet.peers import Peers
@@ -22,6 +23,7 @@ from twopool.pipeline.pool import Pool, Services
 from twopool.pipeline.route import RoutePools
 from twopool.pipeline.spec import PoolSpec
 from twopool.topology.names import Names
+from twopool.worker.control import Control
 from twopool.worker.repair import TopologyRepair
 
 log = logging.getLogger("twopool.worker")
@@ -53,6 +55,7 @@ class Worker:
         clock: Clock,
         executors: Executors,
         options: Options,
+        cancels: CancelReader | None = None,
     ) -> None:
         self.executors = executors
         self.routes: dict[str, RoutePools] = {}
@@ -71,6 +74,12 @@ class Worker:
         self._options = options
         admin = self.sessions[options.pools[-1]]
         self._repair = TopologyRepair(admin, config, declare=options.declare)
+        if store_url:
+            cancels = open_reader(store_url, self._vhost, config.namespace)
+        self.control = Control(
+            config, admin, self._sender, self.peers, self._repair, cancels, clock
+        )
+        self.control.reporting.read_facts = self.facts
         loop = asyncio.get_running_loop()
         self.started: asyncio.Future[None] = loop.create_future()  # all that can consume does
         self._fault: asyncio.Future[None] = loop.create_future()
@@ -99,7 +108,7 @@ class Worker:
         sender = self._sender
         tasks: list[asyncio.Task[None]] = []
         async with AsyncExitStack() as stack:
-            closers = [self.store.close, sender.close]
+            closers = [self.store.close, self.control.close, sender.close]
             closers += [session.close for session in self.sessions.values()]
             stack.push_async_callback(lambda: asyncio.gather(*(close() for close in closers)))
             for session in self.sessions.values():
@@ -111,12 +120,15 @@ class Worker:
                 Services(self.executors, sender, self._repair, self._clock, self._fail)
             )
             stack.push_async_callback(self._close, tasks)
+            await self.control.start(self.pools)
             listening = [] if self._options.is_alone else [self.peers.run()]
+            listening += self.control.work(is_alone=self._options.is_alone)
             consuming = [work for route in self.routes.values() for work in route.tasks()]
             consuming.append(self._ownership.run())
             for work in (self._repair.run(), self._announce(), *listening, *consuming):
                 tasks.append(asyncio.create_task(work))
                 tasks[-1].add_done_callback(self._check)
+            stack.push_async_callback(self.control.finish)
             stack.push_async_callback(self._stop)
             await self._fault
 
@@ -191,7 +203,8 @@ class Worker:
             pool.close()
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks, timeout=STEP)
+        if tasks:
+            await asyncio.wait(tasks, timeout=STEP)
 
     def _check(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (fault := task.exception()):

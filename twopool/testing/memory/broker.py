@@ -103,6 +103,7 @@ class MemorySession:
         longest_hold: float | None = None,
         at_least: int = 1,
     ) -> MemorySubscription:
+        self._subscriptions = [each for each in self._subscriptions if not each.ended.done()]
         self._subscriptions.append(MemorySubscription(self._broker.queues[queue], receiver))
         return self._subscriptions[-1]
 
