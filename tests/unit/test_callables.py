@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import sqlite3
-import sys
 import typing
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -336,9 +335,5 @@ def test_a_type_that_no_body_could_fit_is_refused_with_its_cause(handler, cause)
         outcome(handler)
 
 
-def test_a_typed_dict_runs_or_is_told_which_one_pydantic_needs():
-    if sys.version_info >= (3, 12):
-        assert outcome(taking(Plain)) is None
-    else:
-        with pytest.raises(ConfigError, match=r"use `typing_extensions\.TypedDict`"):
-            outcome(taking(Plain))
+def test_the_standard_typed_dict_is_a_body_type():
+    assert outcome(taking(Plain)) is None

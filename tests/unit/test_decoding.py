@@ -5,6 +5,7 @@ import gzip
 import json
 import subprocess
 import sys
+import typing
 import zlib
 from dataclasses import dataclass
 from datetime import datetime
@@ -206,3 +207,46 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 def test_an_invalid_body_needs_little_memory_however_many_faults_it_has():
     grown = int(subprocess.check_output([sys.executable, "-c", PEAK]))
     assert grown * (1 if sys.platform == "darwin" else 1024) < 100 << 20
+
+
+class Count(BaseModel):
+    number: int
+    by_id: dict[int, int] = {}
+    either: int | float = 0
+    anything: Any = None
+
+
+class PricedCount(Count):
+    price: Decimal = Decimal(1)
+
+
+@pytest.mark.parametrize("kind", [Count, PricedCount])
+@pytest.mark.parametrize("padding", ["", " " * 20_000], ids=["small", "large"])
+def test_an_int_gets_every_digit_of_a_number_with_a_point(kind, padding):
+    def count(number):
+        body = f'{{"number": {number}, "by_id": {{"1": 2.0}}, "either": 1.0, "anything": 0.5}}'
+        return receive(kind, (body + padding).encode())
+
+    for written in ("9007199254740993", "9007199254740993.0", "9.007199254740993e15"):
+        assert repr(count(written)) == repr(
+            kind(number=2**53 + 1, by_id={1: 2}, either=1.0, anything=0.5)
+        )
+    assert [count(each).number for each in ("7.0", '"7"', "1e18")] == [7, 7, 10**18]
+    assert count("9007199254740993.5").endswith(": number: int_from_float")
+    assert count("1.5").endswith(": number: int_from_float")
+    assert count("1e999999999").endswith(": number: finite_number")
+
+
+class Address(typing.TypedDict):
+    since: datetime
+    flat: NotRequired[int]
+
+
+class Customer(typing.TypedDict):
+    addresses: list[Address]
+
+
+def test_standard_typed_dicts_are_validated_at_any_depth():
+    data = receive(Customer, b'{"addresses": [{"since": "2030-01-01T00:00:00"}]}')
+    assert data == {"addresses": [{"since": datetime(2030, 1, 1)}]}
+    assert receive(Customer, b'{"addresses": [{}]}').endswith("addresses.0.since: missing")

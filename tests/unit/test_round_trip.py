@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
-from datetime import UTC, date, datetime, time, timedelta
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, IntFlag
 from functools import cached_property
@@ -114,6 +114,26 @@ class ById(BaseModel):
         return self.id == other.id
 
 
+@dataclass
+class Aliased:
+    user_id: Annotated[int, Field(alias="userId")] = 0
+
+
+@dataclass
+class Swapped:
+    first: Annotated[int, Field(alias="second")]
+    second: Annotated[int, Field(alias="first")]
+
+
+@dataclass
+class Line:
+    price: int
+    total: int = field(init=False)
+
+    def __post_init__(self):
+        self.total = self.price * 2
+
+
 def changed(instance, **values):
     for name, value in values.items():
         setattr(instance, name, value)
@@ -121,6 +141,8 @@ def changed(instance, **values):
 
 
 REVEALED = Annotated[SecretStr, PlainSerializer(SecretStr.get_secret_value, when_used="json")]
+LOCAL_MEAN_TIME = datetime(1880, 1, 1, tzinfo=ZoneInfo("Europe/Berlin"))  # +00:53:28
+ODD_ZONE = timezone(timedelta(seconds=-17))
 REPEATED_HOUR = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))
 
 
@@ -135,6 +157,7 @@ REPEATED_HOUR = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Be
         model(REVEALED)(user_id="hunter2"),
         model(float, ser_json_inf_nan="strings")(user_id=math.inf),
         model(str)(user_id="NaN, Infinity and **********"),
+        model(datetime)(user_id=datetime(2030, 1, 1, tzinfo=ZoneInfo("Asia/Kathmandu"))),
         model(HttpUrl)(user_id="https://example.com"),
         model(Pet)(user_id=Pet()),
         model(dict[str, Any])(user_id={"a": [1, None]}),
@@ -147,6 +170,13 @@ def test_a_model_arrives_equal_and_other_readers_get_its_usual_json(sent):
     message = round_trip(sent)
     assert message.data == sent
     assert message.body == sent.model_dump_json(by_alias=True).encode()
+
+
+@pytest.mark.parametrize("sent", [Aliased(7), Line(7)], ids=repr)
+def test_a_standard_dataclass_arrives_equal_under_its_field_names(sent):
+    message = round_trip(sent)
+    assert (message.data, message.body) == (sent, to_json(sent))
+    assert round_trip([sent], list[type(sent)]).data == [sent]
 
 
 def test_a_time_in_the_repeated_hour_arrives_as_the_same_moment():
@@ -190,6 +220,21 @@ def test_a_time_in_the_repeated_hour_arrives_as_the_same_moment():
         (model(Json[list[int]])(user_id="[1]"), "user_id: json_type"),
         (Closed(user_id=1), "double: extra_forbidden"),
         (model(bytes)(user_id=b"\xff"), "user_id cannot be written"),
+        (model(datetime)(user_id=LOCAL_MEAN_TIME), "user_id has a time-zone offset"),
+        (model(list[time])(user_id=[time(tzinfo=ODD_ZONE)]), "user_id.0 has a time-zone offset"),
+        (model(datetime | int)(user_id=LOCAL_MEAN_TIME), "user_id has a time-zone offset"),
+        ({"a": [{"b": LOCAL_MEAN_TIME}]}, "a.0.b has a time-zone offset"),
+        (Box(LOCAL_MEAN_TIME), "item has a time-zone offset"),
+        ({LOCAL_MEAN_TIME: 1}, "it has a key that has a time-zone offset"),
+        (Swapped(1, 2), "first would not arrive equal"),
+        ({"a": changed(Line(1), total=5)}, "a.total would not arrive equal"),
+        ({1: "a", "1": "b"}, "it has keys that are the same"),
+        ({"a": [{"b": 1}, {"b": 1, b"b": 2}]}, "a.1 has keys that are the same"),
+        (Box({Colour.RED: 1, "red": 2}), "item has keys that are the same"),
+        (model(dict[int | str, int])(user_id={1: 1, "1": 2}), "user_id.1 would not"),
+        ({"a": {SecretStr("hunter2"): 1}}, "a has a key that is a secret"),
+        ({("a", SecretStr("hunter2")): 1}, "it has a key that is a secret"),
+        (model(dict[SecretStr, int])(user_id={"hunter2": 1}), "user_id"),
         ({"a": [object()]}, "a.0 cannot be written"),
         ({"a": "\ud800"}, "a cannot be written"),
     ],

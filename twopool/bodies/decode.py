@@ -2,15 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema, from_json, to_json
 
 from twopool.bodies import schemas
 from twopool.bodies.content import NO_PROPERTIES, as_utf8
-from twopool.bodies.numbers import may_lose_digits, parse_exactly
+from twopool.bodies.numbers import (
+    EXACT_INTEGERS,
+    as_written_integer,
+    may_lose_digits,
+    parse_exactly,
+    parse_large_exactly,
+)
 from twopool.bodies.schemas import Node
+from twopool.bodies.values import is_model
 from twopool.errors import InvalidBody
 
 Decoder = Callable[[bytes, bytes], Any]
@@ -46,29 +53,47 @@ def decoder_for(body_type: Any) -> Decoder:
         return decode_bytes
     title = getattr(body_type, "__name__", str(body_type))
     schema = schemas.rewrite(schemas.of(body_type), _stop_at_first_fault)
-    schema = schemas.rewrite(schema, _accept_own_aliases)
+    schema = schemas.rewrite(schemas.rewrite(schema, _accept_own_aliases), _accept_field_names)
     has_decimals = any(node["type"] in _EXACT_NUMBERS for node in schemas.nodes(schema))
-    validate = _validator(schema).validate_json
-    validate_large = _validator(schemas.rewrite(schema, _give_up_if_missing)).validate_json
-    validate_parsed = _parsing_first(schema, parse_exactly if has_decimals else from_json)
+    parse = parse_exactly if has_decimals else parse_large_exactly
+    validate_parsed = _parsing_first(schema, parse)
+    watchful = schemas.rewrite(schema, _give_up_if_rounded)
+    validate, validate_large = _by_size(watchful)
+    plain = None if watchful == schema else _by_size(schema)
+
+    def explain(text: bytes, error: ValidationError) -> ValidationError:
+        """Watching for rounded numbers adds faults of its own."""
+        try:
+            if plain is not None:
+                plain[len(text) >= _LARGE_BODY](text)
+        except ValidationError as clearer:
+            return clearer
+        return error
 
     def decode(body: bytes, properties: bytes) -> Any:
         text = as_utf8(body, properties)
         try:
             # pydantic's parser rounds a number to a float before any field sees it.
-            if has_decimals and may_lose_digits(text):
-                return validate_parsed(text)
-            if len(text) < _LARGE_BODY:
-                return validate(text)
-            # For each missing field it would copy all the JSON around it. Parsed JSON is shared.
-            with suppress(_FieldMissing):
-                return validate_large(text)
+            if not (has_decimals and may_lose_digits(text)):
+                try:
+                    return validate(text) if len(text) < _LARGE_BODY else validate_large(text)
+                except ValidationError as error:
+                    with suppress(_GiveUp):
+                        raise explain(text, error) from None
+                except _GiveUp:
+                    pass
             return validate_parsed(text)
         except ValidationError as error:
             faults = name_faults(error)
         raise InvalidBody(f"the body is not a valid {title}: {faults}")
 
     return decode
+
+
+def _by_size(schema: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]:
+    """For each missing field pydantic would copy all the JSON around it. Parsed JSON is shared."""
+    for_large = schemas.rewrite(schema, _give_up_if_missing)
+    return _validator(schema).validate_json, _validator(for_large).validate_json
 
 
 def _validator(schema: Any) -> SchemaValidator:
@@ -90,13 +115,23 @@ def _accept_own_aliases(node: Node) -> Node:
     return node
 
 
-class _FieldMissing(BaseException):
+def _accept_field_names(node: Node) -> Node:
+    """A standard dataclass knows nothing of pydantic, so it is sent without its aliases."""
+    if node["type"] == "dataclass" and not is_model(node["cls"]):
+        fields = schemas.fields_of(node["schema"])
+        taken = {path[0] for name, each in fields.items() for path in schemas.lookups(name, each)}
+        for name in fields.keys() - taken:
+            fields[name]["validation_alias"] = [*schemas.lookups(name, fields[name]), [name]]
+    return node
+
+
+class _GiveUp(BaseException):
     """Ends a validation at once. As a `BaseException`, it passes through users' validators."""
 
 
 def _give_up_if_missing(node: Node) -> Node:
     def give_up() -> NoReturn:
-        raise _FieldMissing
+        raise _GiveUp
 
     for field in schemas.fields_of(node).values():
         is_required = field.pop("required", node.get("total", True)) and field.get("init", True)
@@ -109,9 +144,31 @@ def _give_up_if_missing(node: Node) -> Node:
     return node
 
 
+def _give_up_if_rounded(node: Node) -> Node:
+    """A JSON integer passes the first choice, and so costs no call of Python."""
+
+    def check(value: object) -> object:
+        if type(value) is float and abs(value) >= EXACT_INTEGERS:
+            raise _GiveUp
+        return value
+
+    if node["type"] != "int" or node.get("strict"):
+        return node
+    ref, lax = node.pop("ref", None), cast(Any, node)
+    choices = [lax | {"strict": True}, core_schema.no_info_before_validator_function(check, lax)]
+    return dict(core_schema.union_schema(choices, mode="left_to_right", ref=ref))
+
+
+def _keep_every_digit(node: Node) -> Node:
+    if node["type"] != "int" or node.get("strict"):
+        return node
+    ref, lax = node.pop("ref", None), cast(Any, node)
+    return dict(core_schema.no_info_before_validator_function(as_written_integer, lax, ref=ref))
+
+
 def _parsing_first(schema: Any, parse: Callable[[str], Any]) -> Callable[[bytes], Any]:
     """A validator that has `parse` make Python values first, yet keeps to the rules for JSON."""
-    parsed = schemas.rewrite(schema, _accept_parsed_json)
+    parsed = schemas.rewrite(schemas.rewrite(schema, _accept_parsed_json), _keep_every_digit)
     validator = _validator(core_schema.no_info_before_validator_function(parse, parsed))
 
     def validate(text: bytes) -> Any:

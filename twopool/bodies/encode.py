@@ -1,33 +1,42 @@
 """From a caller's data to a body. What would arrive changed is refused, by the field's name."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum
+from datetime import datetime, time
 from functools import lru_cache
-from gc import is_tracked
 from typing import Any
-from uuid import UUID
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from twopool.bodies import schemas
 from twopool.bodies.content import NO_PROPERTIES
 from twopool.bodies.decode import Decoder, decoder_for
-from twopool.bodies.exact import compares_every_field, exact_serializer
-from twopool.bodies.values import SECRETS, Path, first_change, is_equal, is_model, parts
+from twopool.bodies.exact import compares_every_field, exact_serializer, is_built_differently
+from twopool.bodies.ordinary import SIMPLE, has_distinct_keys, is_ordinary
+from twopool.bodies.values import (
+    SECRETS,
+    Path,
+    first_change,
+    has_odd_offset,
+    is_equal,
+    is_model,
+    parts,
+)
 from twopool.errors import ConfigError, InvalidBody
 
 JSON = b"application/json"
 BINARY = b"application/octet-stream"
 
-_SCALARS = frozenset({str, int, bool, type(None)})
 _DEEPEST_NAMED = 20
 _N, _I = b"NI"  # looking for one byte is far quicker than looking for a word
 
 _NOT_FINITE = "is NaN or infinite, which JSON cannot hold; send None or text"
 _SECRET = "is a secret, which would arrive as asterisks; to send it, use get_secret_value()"
-_AS_IT_IS = 'change the model, or publish model_dump(mode="json", by_alias=True) to send it anyway'
+_ODD_OFFSET = "has a time-zone offset with seconds, which would be cut off; convert it to UTC"
+_SAME_KEYS = 'has keys that are the same in JSON, as 1 and "1" are'
+_DUMP_MODEL = 'model_dump(mode="json", by_alias=True)'
 
 
 class _Unfit(Exception):
@@ -66,7 +75,7 @@ def _encode_data(data: object) -> bytes:
     if _may_hold_nan(body):
         _check_parts(data, ())
         _require_strict_json(data, body)  # it may have come from a generator, which is now spent
-    elif is_tracked(data) and _holds_models_or_secrets(data):
+    elif not is_ordinary(data, body):
         _check_parts(data, ())
     return body
 
@@ -75,34 +84,34 @@ def _may_hold_nan(body: bytes) -> bool:
     return (_N in body and body.find(b"NaN") >= 0) or (_I in body and body.find(b"Infinity") >= 0)
 
 
-def _holds_models_or_secrets(data: Any) -> bool:
-    """The garbage collector tracks any such object and all that holds one, so skip the rest."""
-    pending = [data]
-    for value in pending:
-        kind = type(value)
-        if kind is dict:
-            pending += filter(is_tracked, value.values())
-        elif kind is list:
-            pending += filter(is_tracked, value)
-        elif kind is not UUID and not isinstance(value, Enum):
-            if isinstance(value, SECRETS) or is_model(kind):
-                return True
-            pending += filter(is_tracked, parts(value).values())
-    return False
-
-
 def _check_parts(value: Any, path: Path) -> None:
     if problem := _problem_of(value):
         raise _Unfit(path, problem)
-    if is_model(value.__class__):
+    if check := _checker_for(value.__class__):
         try:
-            _encoder_for(value.__class__)(value)
+            check(value)
         except _Unfit as unfit:
             raise _Unfit(path + unfit.path, unfit.problem) from None
         return
     for name, part in parts(value).items():
-        if type(part) not in _SCALARS:
+        if type(part) not in SIMPLE:
             _check_parts(part, (*path, name))
+
+
+@lru_cache(maxsize=1024)
+def _checker_for(kind: type) -> Callable[[Any], object] | None:
+    """For a class whose instances can only be judged whole."""
+    if is_model(kind):
+        return _encoder_for(kind)
+    with suppress(ConfigError):  # then no handler can ask for it as its type
+        if dataclasses.is_dataclass(kind) and is_built_differently(schemas.of(kind)):
+            decode = decoder_for(kind)
+
+            def check(data: object) -> None:
+                _require_equal(data, _read_back(data, to_json(data), decode))
+
+            return check
+    return None
 
 
 def _require_strict_json(data: object, body: bytes) -> None:
@@ -123,10 +132,8 @@ def _model_encoder(model: Any) -> Callable[[Any], bytes]:
         if _may_hold_nan(body):
             _require_strict_json(data, body)
         arrived = _read_back(data, body, decode)
-        is_same = trusts_equals and is_equal(data, arrived)
-        if not is_same and (change := first_change(data, arrived)):
-            path, value = change
-            raise _Unfit(path, _problem_of(value) or f"would not arrive equal; {_AS_IT_IS}")
+        if not (trusts_equals and is_equal(data, arrived)):
+            _require_equal(data, arrived)
         return body
 
     if (serializer := exact_serializer(schema)) is None:
@@ -146,19 +153,45 @@ def _model_encoder(model: Any) -> Callable[[Any], bytes]:
     return encode
 
 
+def _require_equal(sent: object, arrived: object) -> None:
+    if change := first_change(sent, arrived):
+        path, value = change
+        raise _Unfit(path, _problem_of(value) or f"would not arrive equal; {_advice(sent)}")
+
+
+def _advice(sent: object) -> str:
+    as_dict = _DUMP_MODEL if hasattr(sent, "model_dump") else "dataclasses.asdict() of it"
+    return f"change the model, or publish {as_dict} to send it anyway"
+
+
 def _read_back(sent: object, body: bytes, decode: Decoder) -> object:
     try:
         return decode(body, NO_PROPERTIES)
     except Exception as error:  # a model's validators are the user's code
         _refuse_unfit_values(sent)
         cause = error if isinstance(error, InvalidBody) else f"it raised {type(error).__name__}"
-        raise _Unfit((), f"would be refused by its own model ({cause}); {_AS_IT_IS}") from None
+        raise _Unfit((), f"would be refused by its own model ({cause}); {_advice(sent)}") from None
 
 
 def _problem_of(value: object) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):
         return _NOT_FINITE
+    if isinstance(value, (datetime, time)):
+        return _ODD_OFFSET if has_odd_offset(value) else None
+    if isinstance(value, Mapping):
+        return None if has_distinct_keys(value) else _problem_of_keys(value)
     return _SECRET if isinstance(value, SECRETS) else None
+
+
+def _problem_of_keys(mapping: Mapping[object, object]) -> str | None:
+    for key in mapping:
+        for part in key if isinstance(key, tuple) else (key,):
+            if not isinstance(part, float) and (problem := _problem_of(part)):
+                return f"has a key that {problem}"
+    with suppress(PydanticSerializationError):  # only a model's own serializer can write them
+        if len(from_json(to_json(dict.fromkeys(mapping)))) < len(mapping):
+            return _SAME_KEYS
+    return None
 
 
 def _refuse_unfit_values(value: object, path: Path = ()) -> None:

@@ -1,5 +1,6 @@
 """Which models are sure to arrive equal, judged once from their schemas."""
 
+from datetime import datetime, time
 from typing import Any
 
 from pydantic import BaseModel, RootModel
@@ -7,6 +8,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 from twopool.bodies import schemas
 from twopool.bodies.schemas import Node
+from twopool.bodies.values import has_odd_offset
 
 # Anything else may change on the way: validators, serializers, `Any`, unions, secrets and so on.
 _EXACT = {"none", "bool", "int", "float", "decimal", "str", "uuid"}
@@ -31,7 +33,8 @@ def exact_serializer(schema: Any) -> SchemaSerializer | None:
         return None
     if not all(_has_valid_default(n, definitions) for n in nodes if n["type"] == "default"):
         return None
-    return SchemaSerializer(schemas.rewrite(schema, _show_nan), _use_prebuilt=False)
+    schema = schemas.rewrite(schemas.rewrite(schema, _show_nan), _fail_on_odd_offset)
+    return SchemaSerializer(schema, _use_prebuilt=False)
 
 
 def compares_every_field(schema: Any) -> bool:
@@ -40,10 +43,32 @@ def compares_every_field(schema: Any) -> bool:
     return all(kind.__eq__ in (BaseModel.__eq__, RootModel.__eq__) for kind in classes)
 
 
+def is_built_differently(schema: Any) -> bool:
+    """Whether a standard dataclass does more than take each of its fields by name."""
+    return any(
+        node.get("post_init") or node.get("init") is False or "validation_alias" in node
+        for node in schemas.nodes(schema)
+        if node["type"] in ("dataclass", "dataclass-field")
+    )
+
+
 def _show_nan(node: Node) -> Node:
     if node["type"] not in ("model", "typed-dict"):
         return node
     return node | {"config": node.get("config", {}) | {"ser_json_inf_nan": "constants"}}
+
+
+def _fail_on_odd_offset(node: Node) -> Node:
+    def checked(moment: datetime | time) -> datetime | time:
+        if has_odd_offset(moment):
+            raise ValueError
+        return moment
+
+    if node["type"] not in ("datetime", "time"):
+        return node
+    as_usual: Any = {"type": node["type"]}
+    check = core_schema.plain_serializer_function_ser_schema(checked, return_schema=as_usual)
+    return node | {"serialization": check}
 
 
 def _is_exact(node: Node) -> bool:

@@ -13,6 +13,9 @@ may_lose_digits = re.compile(rb"(?:%b|e%b|E%b)%b" % (_FRACTION, _EXPONENT, _EXPO
 """Finds every number in a body that a float would change, and a few that it would not."""
 
 
+EXACT_INTEGERS = 2.0**53  # from here on, a float stands for several
+
+
 class WrittenFloat(float):
     """A float whose `str` is its JSON text, which is what pydantic makes a Decimal from."""
 
@@ -34,6 +37,25 @@ class WrittenFloat(float):
 
 def parse_exactly(text: str | bytes) -> Any:
     return json.loads(text, parse_float=WrittenFloat)
+
+
+def parse_large_exactly(text: str | bytes) -> Any:
+    """Only the numbers that might be rounded integers keep their text."""
+
+    def parse(written: str) -> float:
+        return number if abs(number := float(written)) < EXACT_INTEGERS else WrittenFloat(written)
+
+    return json.loads(text, parse_float=parse)
+
+
+def as_written_integer(value: object) -> object:
+    """For an `int` field. pydantic itself refuses a float past 64 bits."""
+    if not (isinstance(value, WrittenFloat) and EXACT_INTEGERS <= abs(value) <= 2**63):
+        return value
+    written = Decimal(str(value))
+    if written == Decimal(float(value)):
+        return value
+    return int(written) if written == int(written) else written
 
 
 def rounded_floats(text: bytes) -> set[float]:

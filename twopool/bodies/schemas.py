@@ -1,14 +1,19 @@
 """Walking pydantic's core schemas, so that what a type needs is decided once."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic._internal import _generate_schema
 
 from twopool.errors import ConfigError
 
 Node = dict[str, Any]
+
+_switching = threading.RLock()
 
 # The keys under which one schema holds others. Other keys may hold the user's own dicts.
 _CHILDREN = frozenset(
@@ -37,8 +42,9 @@ _CHILDREN = frozenset(
 def of(body_type: Any) -> Any:
     """Raises `ConfigError`, with the cause, for a type that no body could fit."""
     try:
-        adapter = TypeAdapter(body_type)
-        adapter.rebuild(raise_errors=True)  # or an undefined name would fail every message
+        with _any_typed_dict():
+            adapter = TypeAdapter(body_type)
+            adapter.rebuild(raise_errors=True)  # or an undefined name would fail every message
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         raise ConfigError(error.message.partition("\n")[0].partition(". ")[0]) from None
     for node in nodes(adapter.core_schema):
@@ -48,6 +54,21 @@ def of(body_type: Any) -> Any:
                     advice = "derive it from pydantic.BaseModel"
                     raise ConfigError(f"{model.__name__} is a pydantic.v1 model; {advice}")
     return adapter.core_schema
+
+
+@contextmanager
+def _any_typed_dict() -> Iterator[None]:
+    """pydantic refuses Python 3.11's own TypedDict, which does not remember its bases.
+
+    All that is lost with them is a base's pydantic config and its type arguments.
+    """
+    switches, name = vars(_generate_schema), "_SUPPORTS_TYPEDDICT"
+    with _switching:
+        before, switches[name] = switches.get(name), True
+        try:
+            yield
+        finally:
+            switches[name] = before
 
 
 def rewrite(schema: Any, change: Callable[[Node], Node]) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime, time
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
@@ -17,6 +17,13 @@ SECRETS = (Secret, SecretStr, SecretBytes)
 def is_model(kind: type) -> bool:
     """A pydantic model or a pydantic dataclass."""
     return "__pydantic_serializer__" in vars(kind)
+
+
+def has_odd_offset(moment: datetime | time) -> bool:
+    """Its JSON text has whole minutes. Most zones had other offsets before the 1930s."""
+    if moment.tzinfo is UTC or not (offset := moment.utcoffset()):
+        return False
+    return bool(offset.seconds % 60 or offset.microseconds)
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
