@@ -11,6 +11,7 @@ Payload = dict[str, Any]
 SERIAL = "#" * 10
 KEY = "~" * 4
 SENT = "@" * 18
+CUSTOMER = 184467
 
 JOB_VARIABLE = "BENCH_JOB"
 
@@ -72,7 +73,18 @@ class Job:
 class Letter:
     """A kind of message: what a scripted handler does with it, and where it starts."""
 
-    do: Literal["timed", "work", "fail", "fail-at-once", "fail-once", "hang", "burn"] = "work"
+    do: Literal[
+        "timed",
+        "timed-retry",
+        "work",
+        "logged",
+        "slow",
+        "fail",
+        "fail-at-once",
+        "fail-once",
+        "hang",
+        "burn",
+    ] = "work"
     lane: Literal["fresh", "retried", "scheduled"] = "fresh"
     delay: float = 0  # of a scheduled one, if it is not the job's
 
@@ -84,7 +96,7 @@ def payload(size: int, do: str = "work") -> Payload:
         "sku": KEY,
         "sent": SENT,
         "do": do,
-        "customer": 184467,
+        "customer": CUSTOMER,
         "total": 129.95,
         "express": True,
         "tags": ["gift", "eu"],

@@ -16,12 +16,13 @@ DONE, FAILED = range(2)  # the cells of a process's row
 _ROWS_TAKEN, OUTAGE = range(2)  # the cells of the first row, which is for all
 _ROW, _ROWS = 8, 512
 _MOST_IDS = 2_000_000
-_WAIT = struct.Struct("qq")
+_WAIT, _RUN = struct.Struct("qq"), struct.Struct("qqq")
 
 
 class Probe:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
+        self._logs: dict[str, int] = {}
         os.register_at_fork(after_in_child=lambda: vars(self).pop("cells", None))
 
     def _map(self, name: str, size: int) -> mmap.mmap:
@@ -49,14 +50,25 @@ class Probe:
     def total(self, cell: int) -> int:
         return sum(self.shared[_ROW + cell : (self.shared[_ROWS_TAKEN] + 1) * _ROW : _ROW])
 
-    @cached_property
-    def _waits(self) -> int:
-        return os.open(self._folder / "waits", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    def _append(self, name: str, record: bytes) -> None:
+        if name not in self._logs:
+            self._logs[name] = os.open(self._folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(self._logs[name], record)
+
+    def _records(self, name: str, form: struct.Struct) -> list[tuple[int, ...]]:
+        (file := self._folder / name).touch()
+        return list(form.iter_unpack(file.read_bytes()))
 
     def record_wait(self, sent_ns: int) -> None:
-        os.write(self._waits, _WAIT.pack(sent_ns, time.monotonic_ns()))
+        self._append("waits", _WAIT.pack(sent_ns, time.monotonic_ns()))
 
     def starts(self) -> dict[int, int]:
         """When each timed message first reached a handler, by when it was sent."""
-        (file := self._folder / "waits").touch()
-        return dict(reversed(list(_WAIT.iter_unpack(file.read_bytes()))))
+        return dict(reversed(self._records("waits", _WAIT)))
+
+    def record_run(self, customer: int, began_ns: int) -> None:
+        self._append("runs", _RUN.pack(customer, began_ns, time.monotonic_ns()))
+
+    def runs(self) -> list[tuple[int, ...]]:
+        """The customer of each logged run, and when it began and ended."""
+        return self._records("runs", _RUN)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from bench import commands, footprint, outbox, throughput, waits
+from bench import commands, fairness, footprint, outbox, throughput, waits
 from bench.arena import Link
 from bench.entrants import (
     AIO_PIKA,
@@ -167,6 +168,14 @@ BACKLOGS = [
         (AIO_PIKA_TWO, *_OTHERS),
         _slow(routes=2),
     ),
+    Scene(
+        "punctuality",
+        "How late a 1 s delay ends, as another route schedules 300,000 messages for 5 s later",
+        partial(waits.punctuality, count=300_000),
+        (),
+        (TWOPOOL,),
+        _slow(routes=2, work_seconds=0),
+    ),
 ]
 
 HANDLERS = [
@@ -238,6 +247,119 @@ HANDLERS = [
     ),
 ]
 
+
+def _keyed(variant: str, toml: str, **changes: Any) -> Entrant:
+    return TWOPOOL.plus(variant, job={"toml": toml}, pace=40_000, **changes)
+
+
+def _capped(name: str, title: str, toml: str, customers: int) -> Scene:
+    two = ("primary", "primary")
+    cast = (_keyed("owner", toml, pools=two), _keyed("redis", toml, pools=two, redis=True))
+    return Scene(
+        name,
+        f"Two workers, {title}",
+        partial(fairness.caps, customers=customers),
+        cast,
+        job=_SIXTEEN,
+    )
+
+
+_SIXTEEN = _slow(slots=16)
+_BY_CUSTOMER = 'key = "json:customer"'
+_GROUP, _ORDER = (f"{setting} = {{ {_BY_CUSTOMER} }}" for setting in ("group", "order"))
+_GROUPED = _keyed("group", _GROUP)
+_FAIR = (_GROUPED, TWOPOOL, AIO_PIKA)
+_BREAKER = 'breaker = { failures = 10, cooldown = "1s" }'
+_BLOCKING = _keyed("order", f'{_ORDER}\nretry = {{ first = "10m" }}')
+
+FAIRNESS = [
+    Scene(
+        "noisy",
+        "Quiet groups' wait as one sends 20,000 at 4,000 a second, and another's runs take 3 s",
+        partial(fairness.noisy, rate=4000, slow=100),
+        _FAIR,
+        job=_SIXTEEN,
+    ),
+    Scene(
+        "burst",
+        "Quiet groups' wait as one sends 20,000 as fast as the broker takes them",
+        partial(fairness.noisy, rate=None),
+        _FAIR,
+        job=_SIXTEEN,
+    ),
+    Scene(
+        "flood",
+        "One group's 4,000 messages alone, 10 ms each in 16 slots",
+        fairness.flood,
+        (replace(TWOPOOL, scraped=True), replace(_GROUPED, scraped=True)),
+        (AIO_PIKA,),
+        _SIXTEEN,
+    ),
+    Scene(
+        "floods",
+        "The wait of a group's 200 messages, sent after 2,000 from each of seven others",
+        fairness.floods,
+        _FAIR,
+        job=_SIXTEEN,
+    ),
+    Scene(
+        "dead-group",
+        "How late other groups' retries run while one fails 5,000 messages; a group breaker",
+        fairness.dead_group,
+        (
+            _keyed("group", f"group = {{ {_BY_CUSTOMER}, {_BREAKER} }}\n{_retry_every('1s')}"),
+            *_FAIR[1:],
+        ),
+        job=_slow(_retry_every("1s"), slots=16),
+    ),
+    _capped(
+        "caps",
+        "`limit.concurrency = 7` and `group.concurrency = 3`, on three groups",
+        f"limit = {{ concurrency = 7 }}\ngroup = {{ {_BY_CUSTOMER}, concurrency = 3 }}",
+        customers=3,
+    ),
+    _capped(
+        "rates",
+        '`limit.rate = "100/s"` and `group.rate = "40/s"`, on three groups',
+        f'limit = {{ rate = "100/s" }}\ngroup = {{ {_BY_CUSTOMER}, rate = "40/s" }}',
+        customers=3,
+    ),
+    Scene(
+        "keyed",
+        "Drain with 1,000 groups, or in order over 1,000 keys",
+        partial(drain, customers=1000),
+        (TWOPOOL, _GROUPED, _keyed("order", _ORDER)),
+    ),
+    Scene(
+        "one-group",
+        "Memory while a million messages of one group drain",
+        partial(fairness.memory, count=1_000_000, customers=1),
+        (),
+        (_GROUPED,),
+    ),
+    Scene(
+        "many-groups",
+        "Memory while 200,000 messages of 100,000 groups drain",
+        partial(fairness.memory, count=200_000, customers=100_000),
+        (),
+        (_GROUPED,),
+    ),
+    Scene(
+        "blocked-key",
+        "Other keys' wait while one waits for a 10-minute retry, and gains 20,000 followers",
+        fairness.blocked_key,
+        (replace(_BLOCKING, scraped=True),),
+        job=_SIXTEEN,
+    ),
+    Scene(
+        "takeover",
+        "A new owner's first fresh run, with 100,000 followers waiting",
+        fairness.takeover,
+        (_BLOCKING,),
+        job=_SIXTEEN,
+    ),
+]
+
 FOOTPRINT = [
     Scene(
         "footprint",
@@ -290,6 +412,7 @@ GROUPS = {
     "headlines": HEADLINES,
     "backlogs": BACKLOGS,
     "handlers": HANDLERS,
+    "fairness": FAIRNESS,
     "at-rest": FOOTPRINT,
     "variations": VARIATIONS,
     "commands": COMMANDS,

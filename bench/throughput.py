@@ -30,10 +30,10 @@ def _finish(trial: Trial, first: Reading, count: int, cut_off: float) -> Figures
     return figures
 
 
-def drain(trial: Trial, most: int = 10**6, times: float = 1) -> Figures:
+def drain(trial: Trial, most: int = 10**6, times: float = 1, customers: int = 1) -> Figures:
     """The clock starts once a tenth is handled, which leaves out start-up."""
     count = int(min(trial.entrant.pace * SECONDS, most) * times * trial.scale)
-    trial.fill(trial.capture(Letter()), count)
+    trial.fill(trial.capture(Letter()), count, range(customers))
     trial.start_worker()
     trial.expect("a tenth to be handled", lambda: trial.done >= count // 10)
     return _finish(trial, trial.read(), count, cut_off=5 * SECONDS * times)

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any
 from urllib.request import urlopen
 
@@ -17,7 +19,7 @@ import psutil
 from bench.arena import ROOT, Arena, Link
 from bench.bare import BareClient, Sample
 from bench.entrants import Entrant
-from bench.job import KEY, SENT, SERIAL, Job, Letter
+from bench.job import CUSTOMER, KEY, SENT, SERIAL, Job, Letter
 from bench.probe import DONE, FAILED, Probe
 from tests.support.redis_server import RedisServer
 from twopool.devbroker.processes import LOOPBACK, reserved_port, scratch_folder
@@ -30,6 +32,9 @@ LAST_ACK_SECONDS = 3
 QUIET_SECONDS = 0.35  # twopool may hold acks for 0.25 s while it changes its prefetch
 FRESH_PER_SECOND = 100
 DISTINCT_KEYS = 100
+BURSTS_A_SECOND = 100
+
+_OUTCOME = re.compile(r'outcome="(\w+)".*} (\S+)')
 
 
 class TrialError(Exception):
@@ -46,6 +51,26 @@ class Reading:
 
 def _cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def replayed(samples: list[Sample], count: int, customers: Sequence[int]) -> Iterator[bytes]:
+    """The frames of the samples in turn, each time with a new id and the next customer."""
+    forms = [(sample.encoder(), sample.body) for sample in samples]
+    serial, key, customer = SERIAL.encode(), KEY.encode(), b"%d" % CUSTOMER
+    for number in range(count):
+        encode, body = forms[number % len(forms)]
+        body = body.replace(customer, b"%d" % (100_000 + customers[number % len(customers)]), 1)
+        body = body.replace(serial, b"%010d" % number, 1)
+        yield encode(body.replace(key, b"%04d" % (number % DISTINCT_KEYS), 1))
+
+
+def send(url: str, messages: list[bytes], rate: int | None) -> None:
+    """On a connection of its own, as another producer would."""
+    step, begin = rate // BURSTS_A_SECOND if rate else len(messages), time.monotonic()
+    with closing(BareClient(url)) as client:
+        for number, start in enumerate(range(0, len(messages), step)):
+            time.sleep(max(0, begin + number / BURSTS_A_SECOND - time.monotonic()))
+            client.fill(messages[start : start + step])
 
 
 class Trial:
@@ -99,8 +124,8 @@ class Trial:
         """Have the contestant's own client send one message a route, and take them back."""
         if self._launch("sample", json.dumps(astuple(letter))).wait(PATIENCE):
             raise self.failure("its client failed")
-        taken = map(self.client.take, self._queues())
-        samples = [sample for sample in taken if sample]
+        take = self.client.take
+        samples = [each for queue in self._queues() for each in iter(partial(take, queue), None)]
         if len(samples) != self.job.routes or any(b"x-death" in s.properties for s in samples):
             raise self.failure("its sample messages are not where they were sent")
         return samples
@@ -109,26 +134,35 @@ class Trial:
         listed = self._arena.node.api("GET", "queues", self._vhost)
         return [queue["name"] for queue in listed if not queue["exclusive"]]
 
-    def fill(self, samples: list[Sample], count: int) -> None:
-        """Replay the samples in turn, each time with a new id."""
-        forms = [(sample.encoder(), sample.body) for sample in samples]
-        serial, key = SERIAL.encode(), KEY.encode()
+    def fill(self, samples: list[Sample], count: int, customers: Sequence[int] = (0,)) -> None:
+        self.client.fill(replayed(samples, count, customers))
 
-        def replay(number: int) -> bytes:
-            encode, body = forms[number % len(forms)]
-            body = body.replace(serial, b"%010d" % number, 1)
-            return encode(body.replace(key, b"%04d" % (number % DISTINCT_KEYS), 1))
-
-        self.client.fill(map(replay, range(count)))
-
-    def stream(self, sample: Sample, seconds: float) -> list[int]:
+    def stream(
+        self,
+        sample: Sample,
+        seconds: float,
+        customers: Sequence[int] = (0,),
+        per_second: int = FRESH_PER_SECOND,
+    ) -> list[int]:
         """Send timed messages at a steady rate, whatever becomes of them. Returns when."""
-        encode, begin, sent = sample.encoder(), time.monotonic(), []
-        for number in range(int(seconds * FRESH_PER_SECOND)):
-            time.sleep(max(0, begin + number / FRESH_PER_SECOND - time.monotonic()))
+        begin, sent = time.monotonic(), []
+        for number, message in enumerate(replayed([sample], int(seconds * per_second), customers)):
+            time.sleep(max(0, begin + number / per_second - time.monotonic()))
             sent.append(time.monotonic_ns())
-            self.client.publish(encode(sample.body.replace(SENT.encode(), b"%018d" % sent[-1])))
+            self.client.publish(message.replace(SENT.encode(), b"%018d" % sent[-1]))
         return sent
+
+    def count(self, role: str) -> int:
+        """The ready messages in the queues whose names end so."""
+        return sum(self.client.inspect(name)[0] for name in self._queues() if name.endswith(role))
+
+    def copies(self) -> float:
+        """How many messages a scraped twopool has published again, by its own metrics."""
+        if not self.job.http:
+            return 0
+        with urlopen(f"http://{self.job.http}/metrics", timeout=5) as response:
+            counts = _OUTCOME.findall(response.read().decode())
+        return sum(float(count) for outcome, count in counts if outcome != "succeeded")
 
     def start_worker(self) -> None:
         self._started = [self._launch("work", pool) for pool in self.entrant.pools]
@@ -162,11 +196,14 @@ class Trial:
 
     def verify_empty(self) -> None:
         """Handled is not enough: every message must have been acknowledged too."""
-        self.within(LAST_ACK_SECONDS, self._has_gone_quiet)
+        self.await_quiet()
         self.stop()
         for queue in self._queues():
             if left := self._count_once_released(queue):
                 raise self.failure(f"it left {left} messages in {queue}")
+
+    def await_quiet(self) -> None:
+        self.within(LAST_ACK_SECONDS, self._has_gone_quiet)
 
     def _has_gone_quiet(self) -> bool:
         before = self.read()

@@ -2,25 +2,31 @@
 
 import math
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from bench.bare import Sample
 from bench.job import Letter
 from bench.probe import OUTAGE
 from bench.results import Figures
-from bench.trial import Trial
+from bench.trial import Trial, replayed, send
 
 SECONDS = 3
 CUT_OFF = 3
 DEMOTE_AFTER = 2
 BACKLOG = 5000
+LONG_DELAY = 5  # 4 s and then 1 s, so it ends in the level of the short delay
 TIMED = Letter("timed")
 
 
-def of(trial: Trial, sent: list[int]) -> Figures:
-    """A message that is still waiting at the cut-off counts with its wait so far."""
-    finished = trial.within(CUT_OFF, lambda: trial.probe.starts().keys() >= set(sent))
+def of(trial: Trial, sent: list[int], after: float = 0) -> Figures:
+    """A message that is still waiting at the cut-off counts with its wait so far.
+
+    The first seconds, up to `after`, were asked for, and do not count.
+    """
+    finished = trial.within(CUT_OFF + after, lambda: trial.probe.starts().keys() >= set(sent))
     starts, now = trial.probe.starts(), time.monotonic_ns()
-    waits = sorted((starts.get(moment, now) - moment) / 1e6 for moment in sent)
+    waits = sorted((starts.get(moment, now) - moment) / 1e6 - 1000 * after for moment in sent)
     return {
         "p99": waits[math.ceil(0.99 * len(waits)) - 1],
         "p50": waits[len(waits) // 2],
@@ -28,26 +34,28 @@ def of(trial: Trial, sent: list[int]) -> Figures:
     }
 
 
-def _measure(trial: Trial, fresh: Sample) -> Figures:
+def measure(
+    trial: Trial, fresh: Sample, seconds: float = SECONDS, customers: Sequence[int] = (0,)
+) -> Figures:
     """The other runs show that the backlog was really at work meanwhile."""
-    seconds = SECONDS * trial.scale
+    seconds *= trial.scale
     before = trial.done + trial.failed - len(trial.probe.starts())
-    sent = trial.stream(fresh, seconds)
+    sent = trial.stream(fresh, seconds, customers)
     others = trial.done + trial.failed - len(trial.probe.starts()) - before
     return {"others": max(others, 0) / seconds, "memory": trial.megabytes()} | of(trial, sent)
 
 
-def _warm_up(trial: Trial, fresh: Sample) -> None:
+def warm_up(trial: Trial, fresh: Sample, customers: Sequence[int] = (0,)) -> None:
     trial.start_worker()
     trial.await_consumer(fresh)
-    sent = trial.stream(fresh, 0.3)
+    sent = trial.stream(fresh, 0.3, customers)
     trial.expect("the first messages", lambda: sent[-1] in trial.probe.starts())
 
 
 def idle(trial: Trial) -> Figures:
     [fresh] = trial.capture(TIMED)
-    _warm_up(trial, fresh)
-    return _measure(trial, fresh)
+    warm_up(trial, fresh)
+    return measure(trial, fresh)
 
 
 def backlog(trial: Trial, letter: Letter, count: int = BACKLOG) -> Figures:
@@ -58,17 +66,17 @@ def backlog(trial: Trial, letter: Letter, count: int = BACKLOG) -> Figures:
     trial.expect("the first failure", lambda: trial.failed)
     trial.await_consumer(fresh)
     trial.stream(fresh, trial.job.delay + 0.2)  # until the first failures are back
-    return _measure(trial, fresh)
+    return measure(trial, fresh)
 
 
 def scheduled(trial: Trial, count: int) -> Figures:
     [fresh] = trial.capture(TIMED)
     later = trial.capture(Letter("work", "scheduled"))
-    _warm_up(trial, fresh)
+    warm_up(trial, fresh)
     trial.fill(later, int(count * trial.scale))
     before = trial.done + 1  # the last of the warm-up may still have been running
     trial.expect("the first to fall due", lambda: trial.done > before)
-    return _measure(trial, fresh)
+    return measure(trial, fresh)
 
 
 def downtime(trial: Trial) -> Figures:
@@ -77,13 +85,13 @@ def downtime(trial: Trial) -> Figures:
     time.sleep(DEMOTE_AFTER + 0.5)
     trial.start_worker()
     trial.await_consumer(fresh)
-    return _measure(trial, fresh)
+    return measure(trial, fresh)
 
 
 def outage(trial: Trial) -> Figures:
     """Only messages sent in the second after the first success count."""
     [fresh] = trial.capture(TIMED)
-    _warm_up(trial, fresh)
+    warm_up(trial, fresh)
     trial.probe.shared[OUTAGE] = 1
     trial.stream(fresh, SECONDS)
     trial.probe.shared[OUTAGE] = 0
@@ -96,9 +104,24 @@ def outage(trial: Trial) -> Figures:
     return of(trial, [moment for moment in sent if 0 <= moment - success <= 1e9])
 
 
+def punctuality(trial: Trial, count: int) -> Figures:
+    """How late a short delay ends, while another route's longer ones pass through the ladder."""
+    short, _ = trial.capture(Letter("timed", "scheduled"))
+    _, long = trial.capture(Letter("work", "scheduled", delay=LONG_DELAY))
+    trial.start_worker()
+    sent = trial.stream(short, 0.1)
+    trial.expect("the first messages", lambda: sent[-1] in trial.probe.starts())
+    messages = list(replayed([long], int(count * trial.scale), (0,)))
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(send, trial.job.url, messages, None)
+        sent = trial.stream(short, 12 * trial.scale, per_second=25)
+        sending.result()
+    return of(trial, sent, after=trial.job.delay)
+
+
 def neighbour(trial: Trial) -> Figures:
     fresh, _ = trial.capture(TIMED)
     _, hanging = trial.capture(Letter("hang"))
-    _warm_up(trial, fresh)
+    warm_up(trial, fresh)
     trial.fill([hanging], 200)
-    return _measure(trial, fresh)
+    return measure(trial, fresh)

@@ -10,6 +10,7 @@ from bench.probe import DONE, FAILED, OUTAGE, Probe
 IN_FLIGHT = 250
 HANG_SECONDS = 3600
 BURN_SECONDS = 0.2
+SLOW_SECONDS = 3
 
 job = Job.from_environment()
 probe = Probe(job.folder)
@@ -19,7 +20,13 @@ class DownstreamError(Exception):
     pass
 
 
-def _begin(data: Payload) -> tuple[float, bool]:
+def _has_failed(data: Payload) -> bool:
+    number = int(data["id"])
+    before, probe.has_failed[number] = probe.has_failed[number], 1
+    return bool(before)
+
+
+def _begin(data: Payload) -> tuple[float, bool]:  # noqa: C901
     """How long this run takes, and whether it then succeeds."""
     if probe.shared[OUTAGE]:
         return job.timeout + 0.01, False
@@ -31,8 +38,13 @@ def _begin(data: Payload) -> tuple[float, bool]:
         case "fail-at-once":
             return 0, False
         case "fail-once":
-            again, probe.has_failed[int(data["id"])] = probe.has_failed[int(data["id"])], 1
-            return 0, bool(again)
+            return 0, _has_failed(data)
+        case "timed-retry":
+            if not _has_failed(data):
+                return 0, False
+            probe.record_wait(int(data["sent"]))
+        case "slow":
+            return SLOW_SECONDS, True
         case "burn":
             until = time.thread_time() + BURN_SECONDS
             while time.thread_time() < until:
@@ -58,8 +70,11 @@ def _scripted(data: Payload) -> None:
 
 async def _scripted_async(data: Payload) -> None:
     seconds, succeeds = _begin(data)
+    began = time.monotonic_ns()
     if seconds:
         await asyncio.sleep(seconds)
+    if data["do"] == "logged":
+        probe.record_run(data["customer"], began)
     _end(succeeds)
 
 
