@@ -64,6 +64,29 @@ def test_frames_interleaved_and_cut_anywhere_give_the_same_messages(sent, random
         ] == [(*head, raw, b"".join(parts)) for *head, (raw, parts) in messages]
 
 
+alike = st.tuples(st.sampled_from([1, 256]), st.sampled_from(["a", "b", "cc"]), contents)
+
+
+@given(st.lists(alike, max_size=12), st.integers(0, 3000))
+def test_whole_deliveries_in_a_row_keep_their_own_channel_address_and_bytes(sent, cut):
+    stream = b""
+    for tag, (channel, key, content) in enumerate(sent):
+        stream += frame.marshal(Basic.Deliver("consumer", tag, tag % 3 == 0, "x", key), channel)
+        stream += b"".join(content_frames(channel, *content))
+
+    splitter = Splitter()
+    got = [
+        (d.tag, d.redelivered, channel, d.routing_key, d.properties, d.body)
+        for part in (stream[:cut], stream[cut:])
+        for channel, lifted in splitter.feed(part).deliveries.items()
+        for d in lifted
+    ]
+    assert sorted(got) == [
+        (tag, tag % 3 == 0, channel, key, raw, b"".join(parts))
+        for tag, (channel, key, (raw, parts)) in enumerate(sent)
+    ]
+
+
 def test_confirms_and_returns_are_lifted_while_closes_also_go_on_to_the_client():
     close = frame.marshal(Channel.Close(404, "NOT_FOUND", 0, 0), 2)
     blocked = frame.marshal(Connection.Blocked("low on memory"), 0)

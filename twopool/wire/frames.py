@@ -1,6 +1,7 @@
 """The frames that carry messages: lifted out of the broker's byte stream, and written to it."""
 
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -26,6 +27,9 @@ _METHOD_ID = struct.Struct(">I")
 _TAG = struct.Struct(">QB")
 _BODY_SIZE = struct.Struct(">Q")
 _CONTENT_HEADER = struct.Struct(">BHIHHQ")
+_NEXT_FRAME = struct.Struct(
+    ">4sI"
+)  # the end of one frame, and the next one's kind, channel and size
 _SETTLE = struct.Struct(">BHIIQBB")
 
 
@@ -111,7 +115,6 @@ class Splitter:
         return lifted
 
     def _lift(self, data: bytes, lifted: Lifted) -> int:  # noqa: C901
-        # Every frame passes here, so the three of a delivery are read without a call.
         at, size, current = 0, len(data), -1
         while at + 7 <= size:
             kind, channel, length = _FRAME.unpack_from(data, at)
@@ -134,6 +137,9 @@ class Splitter:
                 if content.delivery is not None:
                     content.delivery.properties = data[start + 12 : end]
             elif kind == _METHOD and _METHOD_ID.unpack_from(data, start)[0] == _DELIVER:
+                if (after := _lift_whole(data, at, deliveries)) > at:
+                    at = after
+                    continue
                 start += 5 + data[start + 4]
                 tag, again = _TAG.unpack_from(data, start)
                 content.delivery = Delivery(tag, again == 1, data[start + 9 : end], b"", b"")
@@ -152,6 +158,38 @@ class Splitter:
                 content.parts.clear()
             at = end + 1
         return at
+
+
+def _lift_whole(data: bytes, at: int, deliveries: list[Delivery]) -> int:
+    """Take deliveries that lie in a row, three frames each, and return where they end.
+
+    Nearly all do. They have one consumer and addresses of one length, so one form reads them all.
+    """
+    lead = data[at : at + 12 + data[at + 11]]  # up to the delivery tag
+    form, to_header, to_body = _delivery_form(lead)
+    read, read_body, add = form.unpack_from, _NEXT_FRAME.unpack_from, deliveries.append
+    fixed = form.size
+    with suppress(struct.error, IndexError):  # the data ends
+        while True:
+            first, tag, again, to, second, header_size, size = read(data, at)
+            start = at + fixed
+            end = start + header_size - 12
+            last = end + 8 + size
+            if first != lead or second != to_header or not size:
+                break
+            if read_body(data, end) != (to_body, size) or data[last] != 0xCE:
+                break
+            add(Delivery(tag, again, to, data[start:end], data[end + 8 : last]))
+            at = last + 1
+    return at
+
+
+@lru_cache(maxsize=4096)
+def _delivery_form(lead: bytes) -> tuple[struct.Struct, bytes, bytes]:
+    """It reaches to the properties. With it come the bytes that join a frame to the next."""
+    address_size = 7 + _FRAME.unpack_from(lead)[2] - len(lead) - _TAG.size
+    form = struct.Struct(f">{len(lead)}sQ?{address_size}s4sI4xQ")
+    return form, _END + bytes([_HEADER]) + lead[1:3], _END + bytes([_BODY]) + lead[1:3]
 
 
 def _lift_other(kind: int, channel: int, frame: bytes, lifted: Lifted) -> None:
