@@ -41,6 +41,10 @@ def test_a_retry_is_never_early_and_stays_within_its_jitter(spent, chance):
     assert (move.role, move.headers.attempts) == (QueueRole.SECONDARY, spent + 1)
 
 
+def test_a_first_retry_waits_in_one_level():
+    assert {fail(OSError(), Headers(), chance=n / 100).delay_ms for n in range(101)} == {1000}
+
+
 def test_jitter_spreads_retries_over_delays_with_few_hops():
     delays = {fail(OSError(), Headers(attempts=15), chance=n / 100).delay_ms for n in range(100)}
     assert len(delays) > 8

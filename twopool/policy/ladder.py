@@ -24,7 +24,7 @@ def levels(delay_ms: int) -> list[int]:
 def with_few_hops(shortest_ms: float, wanted_ms: float) -> int:
     """A delay near `wanted_ms` that costs the broker few hops, and is at least `shortest_ms`."""
     floor = ticks(shortest_ms)
-    count = max(floor, int(wanted_ms // TICK_MS))
+    count = max(floor, int(wanted_ms // TICK_MS) & ~1)  # one tick of spread is not worth a hop
     while count.bit_count() > FEW_HOPS and count & (count - 1) >= floor:
         count &= count - 1
     return count * TICK_MS
