@@ -133,6 +133,13 @@ def test_advice_names_the_key_that_the_trace_was_hashed_with():
     assert (refused.exit_code, "of signals" in refused.stderr) == (2, True)
 
 
+def test_several_processes_give_the_same_report_as_one(monkeypatch):
+    options = ("--kind", "reference", "--cost", "20ms")
+    alone = analyze(traffic("bursty"), *options)
+    monkeypatch.setattr(advice, "_WORTH_PROCESSES", 0)
+    assert analyze(traffic("bursty"), *options) == alone
+
+
 def test_a_long_trace_is_counted_whole_and_replayed_in_part(monkeypatch):
     monkeypatch.setattr(advice, "MOST_REPLAYED", 100)
     report = analyze(traffic("steady"), "--kind", "counter", "--cost", "1s")

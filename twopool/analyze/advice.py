@@ -1,10 +1,13 @@
 """Trying a range of settings on a trace, and choosing one."""
 
-import itertools
 import json
 import math
-from collections.abc import Mapping
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from twopool.analyze.replay import Result, replay
@@ -24,6 +27,8 @@ HEADROOM = 1.5
 # A longer wait must save a fifth of the runs, and a hundredth of one slot's time.
 _WORTHWHILE_FACTOR, _WORTHWHILE_SLOTS = 1.25, 0.01
 _FOLDING_SIZE, _BATCH_SIZE = 1000, 500
+_WORTH_PROCESSES = 20_000  # messages
+_MOST_PROCESSES = 8
 
 
 class Question(NamedTuple):
@@ -70,7 +75,7 @@ class Study(NamedTuple):
 
 class Adviser:
     def __init__(self, trace: Trace, question: Question) -> None:
-        self._trace = trace
+        self._trace = trace.first(MOST_REPLAYED)
         self._question = question
         self._kind = question.kind or Kind.REFERENCE
         self._cost = question.cost or 0
@@ -84,8 +89,8 @@ class Adviser:
     def study(self, progress: Progress) -> Study:
         settings, trials = self._settings() if self._count else [], []
         with progress.bar("replaying", len(settings)) as advance:
-            for setting in settings:
-                trials.append(self._try(setting, MOST_SLOTS))
+            for trial in self._try_all(settings):
+                trials.append(trial)
                 advance(1)
         is_answerable = trials and self._question.kind and self._question.cost is not None
         advice = self._advise(self._choose(trials)) if is_answerable else None
@@ -106,10 +111,20 @@ class Adviser:
         buffers = [_buffered("buffer", wait, _FOLDING_SIZE) for wait in waits]
         return [Setting("no waiting"), *windows, *buffers]
 
+    def _try_all(self, settings: list[Setting]) -> Iterator[Trial]:
+        """A long trace is replayed on several cores."""
+        attempt = partial(self._try, slots=MOST_SLOTS)
+        processes = min(os.cpu_count() or 1, len(settings), _MOST_PROCESSES)
+        if self._count < _WORTH_PROCESSES or processes < 2:
+            yield from map(attempt, settings)
+            return
+        leave_ctrl_c_to_us = (signal.signal, (signal.SIGINT, signal.SIG_IGN))
+        with multiprocessing.get_context("spawn").Pool(processes, *leave_ctrl_c_to_us) as pool:
+            yield from pool.imap(attempt, settings)
+
     def _try(self, setting: Setting, slots: int) -> Trial:
         route = Route(**self._table(setting, slots))
-        messages = itertools.islice(self._trace, self._count)
-        return Trial(setting, replay(messages, route, self._cost, setting.batch))
+        return Trial(setting, replay(self._trace, route, self._cost, setting.batch))
 
     def _choose(self, trials: list[Trial]) -> Trial:
         """The shortest wait that does nearly as well as any that is allowed."""

@@ -3,6 +3,7 @@
 Only what lies around the scheduler is simulated: the prefetch, the slots and the store.
 """
 
+import gc
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -21,6 +22,10 @@ from twopool.policy import dedup
 from twopool.policy.dedup import Claim, Record, Rules, micros
 from twopool.policy.prefetch import WORK_AHEAD
 from twopool.policy.throttle import Throttle
+
+# All that happens within one step is handled together, as a worker handles one read of its socket.
+STEP = 0.001  # seconds, at most
+_NEAR = 1e-7  # times that differ by less do so through rounding
 
 
 @dataclass
@@ -46,7 +51,12 @@ def replay(
     messages: Iterable[tuple[int, int, int]], route: Route, cost: float, batch: bool
 ) -> Result:
     """`messages` are a trace's rows, and `cost` is the seconds that one call takes."""
-    return _Simulation(route, cost, batch).play(messages)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # or the collector would walk every key's record again and again
+    try:
+        return _Simulation(route, cost, batch).play(messages)
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @lru_cache(maxsize=4096)
@@ -58,10 +68,11 @@ def _delivery(size: int) -> Any:
 class _Traced(Job):
     """A row of a trace."""
 
+    role = QueueRole.PRIMARY
     is_lost = can_expire = False
 
-    def __init__(self, sent: float, size: int) -> None:
-        self.delivery, self.role = _delivery(size), QueueRole.PRIMARY
+    def __init__(self, sent: float, key: int, delivery: Any) -> None:
+        self.delivery, self.key, self.claim, self.copies = delivery, key, None, 1
         self.arrived = self.total_sent = sent
 
     def absorb(self, other: Any) -> None:
@@ -69,7 +80,8 @@ class _Traced(Job):
         self.claim.absorb(other.claim)
         self.copies += other.copies
         self.total_sent += other.total_sent
-        self.arrived = min(self.arrived, other.arrived)
+        if other.arrived < self.arrived:
+            self.arrived = other.arrived
 
 
 class _Simulation:
@@ -83,69 +95,94 @@ class _Simulation:
         self._rules = Rules.of(route, secondary=False)
         self._records: defaultdict[bytes, Record] = defaultdict(Record)
         self._scheduler = Scheduler(QueueRole.PRIMARY, route.buffer, batch, Throttle(route))
-        self._running: deque[Run] = deque()
+        self._step = cost / math.ceil(cost / STEP) if cost else STEP
+        self._running: deque[tuple[float, list[Run]]] = deque()  # when they end, and the runs
+        self._busy = 0
         self._slots = route.primary.concurrency
         self._prefetch = _prefetch(route, cost, batch)
         self._held = 0
         self._next_event = math.inf
 
     def play(self, messages: Iterable[tuple[int, int, int]]) -> Result:
-        scheduler = self._scheduler
-        for sent_micros, key, size in messages:
-            sent = sent_micros / 1e6
-            # While the worker's hands are full, a message waits in the broker, and cannot fold.
-            while self._next_event <= sent or self._is_full():
-                self._pass_time()
-            self._now = max(self._now, sent)
-            job = _Traced(sent, size)
-            if self._folds and key != NO_KEY:
-                job.claim = Claim(b"%d" % key, micros(self._now))
-            self._result.messages += 1
-            self._held += 1
-            scheduler.add([job], self._now)
-            self._dispatch()
+        step, micros_a_step = self._step, self._step * 1e6
+        jobs: list[_Traced] = []
+        current = 0
+        for sent, key, size in messages:
+            if (number := round(sent / micros_a_step)) != current:
+                self._deliver(jobs)
+                jobs, current = [], number
+            jobs.append(_Traced(number * step, key, _delivery(size)))
+        self._deliver(jobs)
         while self._next_event < math.inf:
             self._pass_time()
         return self._result
 
-    def _is_full(self) -> bool:
-        is_over = self._held >= self._prefetch and self._next_event < math.inf
-        return is_over and self._held - self._scheduler.aside >= self._prefetch
+    def _deliver(self, jobs: list[_Traced]) -> None:
+        """These were sent together. Those that find the prefetch full wait, and cannot fold."""
+        self._result.messages += len(jobs)
+        start = 0
+        while start < len(jobs):
+            sent = jobs[start].arrived
+            while self._next_event < sent - _NEAR or not self._room():
+                self._pass_time()
+            self._now = max(self._now, sent)
+            self._end_runs()
+            taken: list[Any] = jobs[start : start + self._room()]
+            if self._folds:
+                now = micros(self._now)
+                for job in taken:
+                    job.claim = Claim(job.key, now) if job.key != NO_KEY else None
+            start += len(taken)
+            self._held += len(taken)
+            self._scheduler.add(taken, self._now)
+            self._dispatch()
+
+    def _room(self) -> int:
+        room = self._prefetch - self._held + self._scheduler.aside
+        return max(room, self._next_event == math.inf)
 
     def _pass_time(self) -> None:
-        self._now = now = max(self._now, self._next_event)
-        while self._running and self._running[0].ended <= now:
-            run = self._running.popleft()
-            self._held -= len(run.jobs)
-            for _, claim, ticket in run.tickets:
-                self._records[claim.key].finish(ticket, True, self._rules, micros(now))
-            self._scheduler.released([run], now)
-        self._scheduler.advance(now)
+        on_the_step = math.ceil(self._next_event / self._step - _NEAR) * self._step
+        self._now = max(self._now, self._next_event, on_the_step)
+        self._end_runs()
         self._dispatch()
+
+    def _end_runs(self) -> None:
+        now, records, rules = self._now, self._records, self._rules
+        while self._running and self._running[0][0] <= now + _NEAR:
+            runs, at = self._running.popleft()[1], micros(now)
+            self._busy -= len(runs)
+            for run in runs:
+                self._held -= len(run.jobs)
+                for _, claim, ticket in run.tickets:
+                    records[claim.key].finish(ticket, True, rules, at)
+            self._scheduler.released(runs, now)
+        self._scheduler.advance(now)
 
     def _dispatch(self) -> None:
         scheduler, now = self._scheduler, self._now
-        while scheduler.ready and (runs := scheduler.take(self._slots - len(self._running), now)):
-            at, records, rules = micros(now), self._records, self._rules
-            verdicts = [
-                records[c.key].begin(c, c.arrived, rules, at) for c in scheduler.claim(runs)
-            ]
-            for run in scheduler.decide(runs, verdicts, now):
-                self._start(run)
+        while scheduler.ready and (runs := scheduler.take(self._slots - self._busy, now)):
+            if self._folds:
+                at, records, rules = micros(now), self._records, self._rules
+                claims = scheduler.claim(runs)
+                verdicts = [records[c.key].begin(c, c.arrived, rules, at) for c in claims]
+                runs = scheduler.decide(runs, verdicts, now)
+            self._start(runs)
         self._held -= len(scheduler.take_folded())
-        ends = self._running[0].ended if self._running else math.inf
+        ends = self._running[0][0] if self._running else math.inf
         self._next_event = min(ends, scheduler.wake_at)
 
-    def _start(self, run: Run) -> None:
+    def _start(self, runs: list[Run]) -> None:
+        if not runs:
+            return
         result, now = self._result, self._now
-        run.ended = now + self._cost
-        self._running.append(run)
-        result.runs += 1
-        result.most_slots = max(result.most_slots, len(self._running))
-        jobs: list[Any] = run.jobs
-        for job in jobs:
-            result.total_delay += now * job.copies - job.total_sent
-            result.longest_delay = max(result.longest_delay, now - job.arrived)
+        self._running.append((now + self._cost, runs))
+        self._busy += len(runs)
+        result.runs += len(runs)
+        result.most_slots = max(result.most_slots, self._busy)
+        jobs: list[Any] = [job for run in runs for job in run.jobs]
+        result.total_delay += sum([now * job.copies - job.total_sent for job in jobs])
+        result.longest_delay = max(result.longest_delay, now - min([j.arrived for j in jobs]))
 
 
 def _prefetch(route: Route, cost: float, batch: bool) -> int:

@@ -60,6 +60,9 @@ class Trace:
     def __iter__(self) -> Iterator[tuple[int, int, int]]:
         return zip(self.times, self.keys, self.sizes, strict=True)
 
+    def first(self, count: int) -> "Trace":
+        return Trace(self.heading, self.times[:count], self.keys[:count], self.sizes[:count])
+
     def add(self, time: int, key: int, size: int) -> None:
         self.times.append(time)
         self.keys.append(key)
