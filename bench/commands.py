@@ -29,15 +29,13 @@ def command(trial: Trial, line: str, count: int = 100_000, removes: float = 0) -
     """`line` is the command's arguments, and `removes` the share of messages that it takes."""
     count, folder = int(count * trial.scale), Path(trial.job.folder)
     (folder / "twopool.toml").write_text(f'namespace = "{NAMES.namespace}"\n[routes.{ROUTE}]')
-    env = {name: text for name, text in os.environ.items() if "TWOPOOL_" not in name}
-    env |= {"TWOPOOL_URL": trial.job.url, "PYTHONPATH": str(trial.source)}
     is_waiting = line.startswith("waiting")
     queue = NAMES.level(16) if is_waiting else NAMES.queue(ROUTE, QueueRole.PARKED)
 
-    _run("declare", folder, env)
-    _run(line, folder, env)  # on no messages, so that its code is compiled
+    run(trial, "declare")
+    run(trial, line)  # on no messages, so that its code is compiled
     trial.client.fill(_failed_messages(count, is_waiting))
-    seconds, cpu, memory = _run(line, folder, env)
+    seconds, cpu, memory = run(trial, line)
     trial.expect("its consumers to go", lambda: not trial.client.inspect(queue)[1])
     if (left := trial.client.inspect(queue)[0]) != count - round(count * removes):
         raise TrialError(f"it left {left} of {count} messages")
@@ -73,8 +71,11 @@ def _failed_messages(count: int, is_waiting: bool) -> Iterator[bytes]:
         yield Sample("", exchange, key, properties, body).encoder()(body)
 
 
-def _run(line: str, folder: Path, env: dict[str, str]) -> tuple[float, float, int]:
+def run(trial: Trial, line: str) -> tuple[float, float, int]:
     """Seconds, CPU seconds and the most resident bytes."""
+    folder = Path(trial.job.folder)
+    env = {name: text for name, text in os.environ.items() if "TWOPOOL_" not in name}
+    env |= {"TWOPOOL_URL": trial.job.url, "PYTHONPATH": str(trial.source)}
     arguments = [sys.executable, "-c", "from twopool.cli.main import main; main()", *line.split()]
     began, cpu, memory = time.monotonic(), _children_cpu(), 0
     with (folder / "output").open("wb") as output:

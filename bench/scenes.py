@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from bench import commands, fairness, footprint, outbox, throughput, waits
+from bench import analysis, commands, fairness, footprint, outbox, throughput, waits
 from bench.arena import Link
 from bench.entrants import (
     AIO_PIKA,
@@ -77,6 +77,7 @@ _FEWER_RETRIES = {
 _BATCHES = {"batch": True, "toml": _BUFFER}
 _MANY = TWOPOOL.plus("many", job={"publisher": "many"})
 _SAME_MESSAGE = BARE.plus("same-message", job={"same_message": True})
+_SAME_WORK = BARE.plus("same-work", module="bare_ladder", pools=("primary", "secondary"))
 _OUTBOX = TWOPOOL.plus("outbox", module="outbox")
 _OTHERS = (*PEERS, CELERY_TWO)
 
@@ -98,7 +99,7 @@ HEADLINES = [
         "retry",
         "Each message fails once and returns after 1 s",
         partial(throughput.retry, counts=_FEWER_RETRIES),
-        (TWOPOOL, RELEASED, _REJECTING, *PEERS, BARE),
+        (TWOPOOL, RELEASED, _REJECTING, *PEERS, BARE, _SAME_WORK),
         job=Job(handler="scripted"),
     ),
 ]
@@ -401,6 +402,12 @@ def _command(name: str, line: str, removes: float = 0) -> list[Scene]:
 
 
 COMMANDS = [
+    Scene(
+        "analyze",
+        "`twopool analyze` on a saved trace of 600,000 messages",
+        analysis.analyze,
+        (TWOPOOL, RELEASED),
+    ),
     *_command("parked-list", "parked list orders"),
     *_command("parked-export", "parked export orders"),
     *_command("parked-replay", "parked replay orders", removes=1),

@@ -23,6 +23,8 @@ LABELS = {  # the first that a scene has is its main figure
     "early_memory": "after a tenth, MB",
     "idle_cpu": "CPU, %",
     "ready": "ms to its first run",
+    "seconds": "seconds",
+    "cpu_seconds": "CPU seconds",
     "answer": "ms",
 }
 
