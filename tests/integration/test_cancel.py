@@ -57,8 +57,8 @@ async def test_it_outlives_the_worker_and_an_outage_of_redis(client, store, redi
     emails, audits = Runs(app, "emails"), Runs(app, "audit")
     async with running(app) as worker:
         await app.cancel("emails", "the first")
-        await soon(lambda: worker.control.cancelling._marked)
-        await worker.sessions["secondary"].has_exchange("shop")
+        while not await worker.sessions["secondary"].has_exchange("shop.fleet:cancels:emails"):
+            await asyncio.sleep(0.05)
     for route, data in [("emails", "unwanted"), ("emails", "wanted"), ("audit", "other")]:
         await app.publish(route, data, delay=0.1, message_id=data)
     await app.cancel("emails", "unwanted")

@@ -91,6 +91,25 @@ async def test_a_pause_of_one_pool_ends_by_itself(client):
         assert await read_pauses(live) == []
 
 
+async def test_a_paused_group_waits_in_the_broker_while_the_others_go_on(client):
+    app = shop(hooks={"group": {"key": "json:customer"}})
+    runs = Runs(app, "hooks")
+    async with operator(app) as live:
+        async with running(app):
+            await pause(live, "hooks", group="c9")
+        async with running(app):
+            for number in range(20):
+                await app.publish("hooks", {"customer": f"c{8 + number % 2}"})
+            await runs.reach(10)
+            while (await read_status(live)).overflow != {"hooks": 10}:
+                await asyncio.sleep(0.1)
+            assert [each.group for each in (await resume(live, "hooks")).left] == ["c9"]
+            assert {run.group for run in runs} == {"c8"}
+            await resume(live, "hooks", group="c9")
+            await runs.reach(20)
+    assert [(run.group, run.attempt) for run in runs[10:]] == [("c9", 1)] * 10
+
+
 async def test_a_worker_that_missed_the_news_finds_the_pause(url, client):
     app = shop(emails={})
     Runs(app, "emails")

@@ -100,7 +100,7 @@ def test_a_worker_with_the_first_releases_permissions_runs_and_says_what_it_lack
     client.publish("shop", "emails", 1)
     eventually(lambda: client.count("shop.emails.parked") == 1)
     assert (
-        r"ignores them: grant its user configure, write and read on ^shop\.fleet" in worker.output
+        r"may miss one: grant its user configure, write and read on ^shop\.fleet" in worker.output
     )
     assert "does not report, and may ignore pauses" in cli("status", env=users["operator"]).stdout
     assert "grant its user" in cli("pause", "emails", env=users["producer"]).stderr

@@ -106,6 +106,16 @@ async def test_workers_on_two_versions_send_each_time_of_either_once(client):
     assert sum(sent) == len(ticks) + client.count("shop.reports.secondary")
 
 
+async def test_a_deleted_record_is_made_again_and_no_tick_is_lost_or_repeated(client):
+    app, runs = ticking(1)
+    async with running(app):
+        await runs.reach(2)
+        await soon(lambda: not client.consumers("shop.fleet:schedules"))
+        client.delete_queue("shop.fleet:schedules")
+        await runs.reach(5)
+    assert {after - before for before, after in pairwise(seconds(runs))} == {1}
+
+
 @pytest.mark.parametrize(("missed", "late"), [("once", 1), ("skip", 0)])
 async def test_downtime(client, missed, late):
     app, runs = ticking(1, missed)

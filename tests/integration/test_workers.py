@@ -4,11 +4,13 @@ import asyncio
 import json
 import os
 import signal
+import socket
 
 from tests.integration.operating import twopool
 from tests.support import eventually, soon
 from tests.support.embedded import Runs, running, shop
 from tests.support.operator import operator
+from tests.support.waiting import PATIENCE
 from twopool.operate.status import read_status
 
 HANDLERS = """
@@ -56,3 +58,32 @@ async def test_an_open_breaker_shows_though_nothing_waits(client, write):
     assert (warning.route, worker.pid) == ("emails", os.getpid())
     assert worker.series["runs emails primary"] == [2]
     assert table.splitlines()[1].split()[-2:] == ["emails", "-"]
+
+
+async def lines(live, *wanted):
+    """The notes and warnings of a status that has all of these texts."""
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            status = await read_status(live)
+            text = "\n".join([*status.notes, *status.warnings])
+            if all(each in text for each in wanted):
+                return text
+            await asyncio.sleep(0.1)
+
+
+async def test_status_names_the_owner_a_noisy_group_and_a_groups_breaker(client):
+    group = {"key": "json:customer", "concurrency": 2, "breaker": {"failures": 1}}
+    app = shop(hooks={"group": group, "retry": {"first": "5m"}})
+
+    @app.handler("hooks")
+    async def call(message):
+        if message.group == "down":
+            raise ConnectionError
+        await asyncio.sleep(0.2)
+
+    async with running(app), running(app), operator(app) as live:
+        await app.publish("hooks", {"customer": "down"})
+        await app.publish_many("hooks", [{"customer": "bulk"}] * 500)
+        text = await lines(live, "noisy groups: bulk", "breakers for groups: down", "1 stand by")
+    assert f"route hooks is owned by {socket.gethostname()}:{os.getpid()}" in text
+    assert "no consumer" not in text

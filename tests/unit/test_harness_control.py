@@ -80,3 +80,15 @@ def test_cancelling_one_of_two_duplicates_loses_not_the_other():
 def test_a_cancel_needs_a_real_id(message_id):
     with Harness(one_route()) as harness, pytest.raises(ConfigError, match="message_id"):
         harness.cancel("work", message_id)
+
+
+def test_a_paused_group_waits_alone():
+    with Harness(one_route(group={})) as harness:
+        harness.pause("work", group="c9")
+        for group in ("c9", "c1"):
+            harness.publish("work", group, group=group)
+        harness.drain()
+        assert ran(harness) == ["c1"]
+        harness.resume("work", group="c9")
+        harness.drain()
+        assert ran(harness) == ["c1", "c9"]

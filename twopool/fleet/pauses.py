@@ -50,7 +50,7 @@ class PauseRecord:
         route = config.route(self.route)
         if self.pool not in (None, *_POOLS):
             raise ConfigError(f"pool={self.pool!r}: choose 'primary' or 'secondary'")
-        if self.group is not None and getattr(route, "group", None) is None:
+        if self.group is not None and route.group is None:
             raise ConfigError(f"route {self.route} has no `group`, so it cannot pause one")
         if self.group is not None and not 0 < len(raw_text(self.group)) <= LONGEST_TEXT:
             raise ConfigError(f"a group's name has 1 to {LONGEST_TEXT:,} bytes")

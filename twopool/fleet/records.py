@@ -14,9 +14,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from twopool.broker.port import Sender, Session, Subscription
-from twopool.errors import BrokerError, Rejected, Unavailable
-from twopool.fleet.peers import grant
-from twopool.topology.names import Names
+from twopool.errors import Unavailable
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import PERSISTENT, Properties
 
@@ -123,12 +121,6 @@ class Records:
             await asyncio.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 0.25)
         return answer
-
-
-def explain(fault: BrokerError, names: Names) -> str | None:
-    """What a person must do about it, if waiting will not help."""
-    code = fault.code if isinstance(fault, Rejected) else None
-    return {403: grant(names), 404: "run `twopool declare`"}.get(code or 0)
 
 
 def _parse(body: bytes) -> Any:

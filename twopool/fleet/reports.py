@@ -17,11 +17,15 @@ class RouteReport:
     longest_run: float | None = None
     paused: list[str] = field(default_factory=list)  # pools, by an operator
     awaits_redis: bool = False  # it cannot tell which messages are cancelled
-    owner: Literal["owner", "standby"] | None = None  # None if the route needs none
+    owner: Literal["owner", "standby"] | None = None  # None if it has no owner to stand by for
     breaker_open: bool = False
     open_groups: list[str] = field(default_factory=list)  # those whose breakers are open
     noisy_groups: list[str] = field(default_factory=list)
     blocked_keys: dict[str, float] = field(default_factory=dict)  # and for how long
+    # Those three name only the first few.
+    open_group_count: int = 0
+    noisy_group_count: int = 0
+    blocked_key_count: int = 0
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def warnings_from(workers: list[WorkerReport]) -> Iterator[Notice]:
             where = f"on {len(names)} of {len(parts)} worker(s): {some(names)}"
             yield Notice(f"the breaker of route {route} is open {where}", route)
         if groups := sorted({group for _, part in parts for group in part.open_groups}):
-            yield Notice(f"route {route} has open breakers for groups: {some(groups)}", route)
+            named = some(groups, max(part.open_group_count for _, part in parts))
+            yield Notice(f"route {route} has open breakers for groups: {named}", route)
         if any(part.awaits_redis for _, part in parts):
             text = "cannot reach Redis for its cancels, so its secondary pool waits"
             yield Notice(f"route {route} {text}", route)
@@ -56,17 +57,21 @@ def notes_from(workers: list[WorkerReport]) -> Iterator[Notice]:
             standby = sum(part.owner == "standby" for _, part in parts)
             yield Notice(f"route {route} is owned by {some(owners)}; {standby} stand by", route)
         if groups := sorted({group for _, part in parts for group in part.noisy_groups}):
-            yield Notice(f"route {route} has noisy groups: {some(groups)}", route)
+            named = some(groups, max(part.noisy_group_count for _, part in parts))
+            yield Notice(f"route {route} has noisy groups: {named}", route)
         if blocked := {key: age for _, part in parts for key, age in part.blocked_keys.items()}:
             longest = sorted(blocked, key=blocked.__getitem__, reverse=True)
-            keys = some(f"{key} for {format_duration(round(blocked[key]))}" for key in longest)
-            yield Notice(f"route {route} has keys that wait for a retry: {keys}", route)
+            keys = (f"{key} for {format_duration(round(blocked[key]))}" for key in longest)
+            named = some(keys, max(part.blocked_key_count for _, part in parts))
+            yield Notice(f"route {route} has blocked keys: {named}", route)
 
 
-def some(names: Iterable[str]) -> str:
+def some(names: Iterable[str], total: int = 0) -> str:
+    """The first few, of at least `total`."""
     every = list(names)
-    more = f" and {len(every) - MOST_NAMED:,} more" if len(every) > MOST_NAMED else ""
-    return ", ".join(every[:MOST_NAMED]) + more
+    shown = every[:MOST_NAMED]
+    rest = max(total, len(every)) - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
 
 
 def _by_route(workers: list[WorkerReport]) -> dict[str, _Parts]:

@@ -19,7 +19,8 @@ from twopool.errors import (
 from twopool.errors import seconds as checked_seconds
 from twopool.fleet.pauses import NEWS, PauseList, PauseRecord, as_news
 from twopool.fleet.peers import news
-from twopool.fleet.records import Records, explain
+from twopool.fleet.records import Records
+from twopool.fleet.trouble import explain
 from twopool.operate.live import LiveNamespace
 
 PATIENCE = 40  # seconds; the turn of a program that froze ends when its heartbeats lapse

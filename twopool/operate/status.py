@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from twopool.broker.management import NoManagement, Record
-from twopool.broker.port import Queue
 from twopool.clock import Clock
 from twopool.errors import Rejected, TopologyError, Unavailable
 from twopool.fleet.pauses import PauseRecord
-from twopool.fleet.records import explain
 from twopool.fleet.reports import WorkerReport
+from twopool.fleet.trouble import explain
 from twopool.headers import QueueRole
 from twopool.operate.live import SWITCH_SECONDS, LiveNamespace
 from twopool.operate.notices import Notice, describe_pause, notes_from, warnings_from
@@ -109,9 +108,12 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
 
 
 def _overflow_queues(live: LiveNamespace, route: str) -> list[str]:
-    items = plan.for_route(live.names, route, live.config.routes[route])
-    queues = (item.name for item in items if isinstance(item, Queue))
-    return [name for name in queues if ":overflow-" in name or ":stopped" in name]
+    further = plan.further_queues(route, live.config.routes[route])
+    return [
+        live.names.queue(*each)
+        for each in further
+        if ":overflow-" in each[0] or ":stopped" in each[0]
+    ]
 
 
 async def _if_able(

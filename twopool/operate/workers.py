@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from twopool.broker.port import Binding
 from twopool.errors import Rejected, TopologyError, Unavailable, Unroutable
 from twopool.fleet.peers import news
-from twopool.fleet.records import explain
 from twopool.fleet.reports import QUESTION, WorkerReport
+from twopool.fleet.trouble import explain
 from twopool.operate.live import LiveNamespace
 from twopool.wire.frames import Delivery
 

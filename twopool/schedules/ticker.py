@@ -11,17 +11,18 @@ from twopool.clock import Clock
 from twopool.config import Config
 from twopool.errors import AccessRefused, BrokerError
 from twopool.fleet.peers import Peers
-from twopool.fleet.records import Records, explain
+from twopool.fleet.records import Records
+from twopool.fleet.trouble import PAUSE, Trouble
 from twopool.log_limit import LogLimit
 from twopool.schedules import progress, times
+from twopool.schedules.progress import Progress
 from twopool.schedules.tick import tick_message
-from twopool.topology.names import Names
 
 log = logging.getLogger("twopool.worker")
 
 NEWS = "ticks"
 STANDBY_MS = (400, 800)  # for news that another worker has sent a tick
-PAUSE, PAUSE_IF_REFUSED = 1, 30
+_PURPOSE = "send the ticks of schedules"
 
 
 class Ticker:
@@ -31,7 +32,13 @@ class Ticker:
     """
 
     def __init__(
-        self, config: Config, records: Records, sender: Sender, peers: Peers, clock: Clock
+        self,
+        config: Config,
+        records: Records,
+        sender: Sender,
+        peers: Peers,
+        clock: Clock,
+        trouble: Trouble,
     ) -> None:
         self.sent: Counter[str] = Counter(dict.fromkeys(config.schedules, 0))
         self._config = config
@@ -39,6 +46,7 @@ class Ticker:
         self._sender = sender
         self._peers = peers
         self._clock = clock
+        self._trouble = trouble
         self._started = clock.unix_ms()
         self._next = dict.fromkeys(config.schedules, 0)
         self._standby_ms = dict.fromkeys(config.schedules, 0)
@@ -58,22 +66,15 @@ class Ticker:
     async def _try(self, due: list[str]) -> None:
         try:
             await self._take_turn(due)
-        except AccessRefused:
-            raise
         except BrokerError as fault:
-            advice = explain(fault, Names(self._config.namespace))
-            self._errors.warning(f"cannot send the ticks of schedules: {advice or fault}")
-            await asyncio.sleep(PAUSE_IF_REFUSED if advice else PAUSE)
+            await asyncio.sleep(self._trouble.handle(_PURPOSE, fault))
+        else:
+            self._trouble.is_over(_PURPOSE)
 
     async def _take_turn(self, due: list[str]) -> None:
         async with self._records.turn() as turn:
             known, now = progress.merged(turn.records.values()), self._clock.unix_ms()
-            steps = {
-                name: progress.advance(
-                    self._config.schedules[name], known.get(name), self._started, now
-                )
-                for name in due
-            }
+            steps = {name: self._step(name, known.get(name), now) for name in due}
             sending = (self._send(name, ticks) for name, (ticks, _) in steps.items())
             done = {name: steps[name] for name in await asyncio.gather(*sending) if name}
             if changed := {
@@ -90,6 +91,11 @@ class Ticker:
             self._next[name] = reached.next
         if news := {name: ticks for name, (ticks, _) in done.items() if ticks}:
             self._peers.send(NEWS, news)
+
+    def _step(self, name: str, known: Progress | None, now: int) -> tuple[list[int], Progress]:
+        """What this worker has seen sent is not sent again, even if the record was purged."""
+        ticks, reached = progress.advance(self._config.schedules[name], known, self._started, now)
+        return [tick for tick in ticks if tick >= self._next[name]], reached
 
     async def _send(self, name: str, ticks: list[int]) -> str | None:
         """Its name, if all were confirmed. A route that takes no messages holds up no other."""

@@ -11,6 +11,7 @@ from twopool.config import Config
 from twopool.fleet.cancels import CancelReader
 from twopool.fleet.peers import Peers
 from twopool.fleet.records import Records
+from twopool.fleet.trouble import Trouble
 from twopool.pipeline.consume import Repair
 from twopool.pipeline.pool import Pool
 from twopool.schedules.ticker import Ticker
@@ -40,10 +41,11 @@ class Control:
         self._records = pauses, schedules = [
             Records(session, sender, name) for name in (names.pauses, names.schedules)
         ]
-        self.pausing = Pausing(pauses, peers, repair, names, clock)
-        self.ticker = Ticker(config, schedules, sender, peers, clock)
+        trouble = Trouble(names, lambda: repair.request(next(iter(config.routes))))
+        self.pausing = Pausing(pauses, peers, clock, trouble)
+        self.ticker = Ticker(config, schedules, sender, peers, clock, trouble)
         self.cancelling = cancels and Cancelling(cancels, session, names, clock)
-        self.reporting = Reporting(session, sender, peers, names, clock)
+        self.reporting = Reporting(session, sender, peers, names, clock, trouble)
 
     async def start(self, pools: list[Pool]) -> None:
         """Before any pool consumes."""

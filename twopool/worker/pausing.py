@@ -4,20 +4,20 @@ import asyncio
 import logging
 import math
 
-from twopool.broker.backoff import keep_trying
 from twopool.clock import Clock
-from twopool.errors import AccessRefused, BrokerError, Rejected
+from twopool.errors import BrokerError, Unavailable
 from twopool.fleet.pauses import NEWS, PauseList, PauseRecord, from_news
 from twopool.fleet.peers import Peers
-from twopool.fleet.records import Records, explain
-from twopool.pipeline.consume import Pause, Repair
+from twopool.fleet.records import Records
+from twopool.fleet.trouble import Trouble
+from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool
-from twopool.topology.names import Names
 
 log = logging.getLogger("twopool.worker")
 
-COUNT_EVERY, COUNT_IF_REFUSED = 1, 30
+COUNT_EVERY = 1
 READ_EVERY = 60  # while there is any pause
+_PURPOSE = "read the pauses, and so may miss one"
 
 
 class Pausing:
@@ -26,34 +26,28 @@ class Pausing:
     News can be lost, as when a memory alarm stops all publishing, so it also counts the records.
     """
 
-    def __init__(
-        self, records: Records, peers: Peers, repair: Repair, names: Names, clock: Clock
-    ) -> None:
+    def __init__(self, records: Records, peers: Peers, clock: Clock, trouble: Trouble) -> None:
         self.in_force: list[PauseRecord] = []
         self._records = records
-        self._repair = repair
-        self._names = names
+        self._trouble = trouble
         self._clock = clock
         self._pools: list[Pool] = []
         self._stored: list[PauseRecord] = []
         self._read_at = -math.inf
-        self._advice: str | None = None
+        self._wait: float = COUNT_EVERY
         self._timer: asyncio.TimerHandle | None = None
         peers.on(NEWS, lambda _, data: self.follow(from_news(data)))
 
     async def start(self, pools: list[Pool]) -> None:
+        """Only a refusal lets a worker begin without them."""
         self._pools = pools
-        await keep_trying("read the pauses")(self._look)
+        while isinstance(await self._look(), Unavailable):
+            await asyncio.sleep(self._wait)
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(COUNT_IF_REFUSED if self._advice else COUNT_EVERY)
-            try:
-                await self._look()
-            except AccessRefused:
-                raise
-            except BrokerError:
-                self._read_at = -math.inf
+            await asyncio.sleep(self._wait)
+            await self._look()
 
     def follow(self, stored: list[PauseRecord]) -> None:
         self._stored = stored
@@ -63,20 +57,17 @@ class Pausing:
         if self._timer is not None:
             self._timer.cancel()
 
-    async def _look(self) -> None:
+    async def _look(self) -> BrokerError | None:
         try:
             if await self._may_have_changed():
                 async with self._records.turn() as turn:
                     self.follow(PauseList(turn, self._clock.unix_ms()).stored)
-                self._read_at, self._advice = self._clock.monotonic(), None
-        except Rejected as refusal:
-            if (advice := explain(refusal, self._names)) is None:
-                raise
-            if advice != self._advice:
-                log.warning("this worker cannot read the pauses, and so ignores them: %s", advice)
-            is_new, self._advice, self._read_at = advice != self._advice, advice, -math.inf
-            if refusal.code == 404 and is_new:
-                self._repair.request(self._pools[0].spec.name)
+                self._read_at, self._wait = self._clock.monotonic(), COUNT_EVERY
+                self._trouble.is_over(_PURPOSE)
+        except BrokerError as fault:
+            self._read_at, self._wait = -math.inf, self._trouble.handle(_PURPOSE, fault)
+            return fault
+        return None
 
     async def _may_have_changed(self) -> bool:
         age = self._clock.monotonic() - self._read_at
@@ -89,7 +80,7 @@ class Pausing:
         before = self.in_force
         self.in_force = [p for p in self._stored if p.route in routes and p.holds(now_ms)]
         _log_changes(before, self.in_force)
-        for pool in self._pools:
+        for pool in self._pools if self.in_force != before else ():
             groups = {p.group for p in self.in_force if p.covers(pool.spec.name, pool.spec.role)}
             pool.pauses.set(Pause.OPERATOR, None in groups)
             pool.set_paused_groups(set(filter(None, groups)))
