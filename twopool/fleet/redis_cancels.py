@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import redis
 
 from twopool.errors import ConfigError, Unavailable
+from twopool.fleet.batching import TIMEOUT
 from twopool.fleet.cancels import TRUSTED_FOR
-from twopool.fleet.redis import TIMEOUT, _client
+from twopool.fleet.redis import _client
 from twopool.fleet.store import StoreDown
 
 WRITE_TIMEOUT = 5
