@@ -156,6 +156,17 @@ def test_adopted_tasks_keep_their_times_until_an_operator_overrules_them(
     worker.wait_for("ran later")
 
 
+def test_plain_and_async_tasks_each_run_in_a_process(celery, project, spawn):
+    worker = spawn("run", "tasks:app", env={"TWOPOOL_ROUTES__TASKS__EXECUTOR": "process"})
+    celery().send_task("remind", task_id="old")  # it declares the exchange that the route binds
+    worker.wait_for("ready")
+    producer = celery(task_routes=ROUTING)
+    producer.send_task("remind", task_id="plain")
+    producer.send_task("wait", task_id="async")
+    worker.wait_for("ran plain primary")
+    worker.wait_for("awaited async")
+
+
 def test_the_steps_of_the_manual_move_an_application(client, cli, spawn, management_url):
     page = ROOT / "docs" / "migrating.md"
     blocks(page, "toml")[0].save()

@@ -304,6 +304,43 @@ def test_a_call_that_celery_sent_twice_folds_by_its_id():
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("compress", [None, "gzip"])
+@pytest.mark.parametrize("key", ["json:1.customer", "header:tenant"])
+def test_a_group_may_be_an_argument_or_a_header(key, compress):
+    app = shop(group={"key": key, "concurrency": 1})
+
+    @app.task("tasks", name="call")
+    async def call(customer):
+        await asyncio.sleep(10)
+
+    with Harness(app) as harness:
+        for each in "aab":
+            sent = {"kwargs": {"customer": each}, "headers": {"tenant": each}}
+            send(harness, "call", compress=compress, **sent)
+        harness.drain()
+    began = [(run.message.group, run.at >= 10) for run in harness.runs]
+    assert began == [("a", False), ("b", False), ("a", True)]
+
+
+def test_a_countdown_is_cancelled_by_its_task_id():
+    app, calls = recording()
+    with Harness(app) as harness:
+        for id in "ab":
+            send(harness, "remind", id, id=id, countdown=3600, now=harness.now)
+        app.cancel_sync("tasks", "a")
+        harness.drain()
+    assert calls == [("remind", ("b",), {})]
+
+
+def test_a_schedule_calls_a_task():
+    hourly = {"route": "tasks", "every": "1h", "body": {"task": "remind", "args": [1]}}
+    app, calls = recording()
+    app.configure(Config(**dict(app.config, schedules={"hourly": hourly})))
+    with Harness(app) as harness:
+        harness.advance("2h")
+    assert calls == [("remind", (1,), {})] * 2
+
+
 def generates():
     yield
 
