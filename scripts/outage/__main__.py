@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import aio_pika
@@ -21,7 +21,7 @@ from scripts.outage.screen import Dashboard, Transcript, summary
 from scripts.outage.story import ROUTE, Story
 from twopool import Publisher
 from twopool.devbroker.node import Node, throwaway_node
-from twopool.devbroker.processes import scratch_folder
+from twopool.devbroker.processes import reserved_port, scratch_folder
 from twopool.errors import TwopoolError
 from twopool.headers import QueueRole
 from twopool.process_group import process_group
@@ -50,14 +50,15 @@ class Worker:
             "PROVIDER_URL": provider.url,
             "PYTHONPATH": str(TOPOLOGY),
         }
+        self.where = {"env": env, "cwd": folder}
         console.print("\n$ twopool declare", style="bold")
-        if subprocess.run([TWOPOOL, "declare"], env=env, cwd=folder).returncode:
+        if subprocess.run([TWOPOOL, "declare"], **self.where).returncode:
             raise TwopoolError("the topology could not be declared")
         console.print("\n$ twopool run handlers:app", style="bold")
         self._log = folder / "worker.log"
         with self._log.open("wb") as log:
             command = [TWOPOOL, "run", "handlers:app"]
-            process = process_group(command, env=env, cwd=folder, stdout=log, stderr=log)
+            process = process_group(command, stdout=log, stderr=log, **self.where)
             self._process = stack.enter_context(process)
 
     def check(self) -> None:
@@ -114,9 +115,36 @@ async def perform(
     return ledger
 
 
+async def repeat(url: str, provider: Provider, worker: Worker, outage: float) -> None:
+    """The same story again and again. Nothing is counted, since a visitor may purge or replay."""
+    async with Publisher(NAMES.namespace, url=url) as out:
+        while True:
+            provider.calls.clear()
+            story, told = Story(out, provider, ledger := Ledger()), ""
+            playing = asyncio.create_task(story.play(outage))
+            while not playing.done():
+                if story.chapter != told:
+                    console.out(told := story.chapter)
+                await asyncio.wait([playing], timeout=FRAME_SECONDS)
+                worker.check()
+                ledger.catch_up(provider.calls)
+            await playing
+
+
+def open_console(worker: Worker, stack: ExitStack) -> None:
+    port = stack.enter_context(reserved_port())
+    console.print(f"\n$ twopool console --http {port}", style="bold")
+    command = [TWOPOOL, "console", "--http", str(port)]
+    process = stack.enter_context(process_group(command, stdout=subprocess.PIPE, **worker.where))
+    if not (address := process.stdout.readline().decode()):
+        raise TwopoolError("the console did not start")
+    console.out(f"{address}The outage comes and goes until you press Ctrl-C.\n")
+
+
 @click.command()
-@click.option("--outage", type=click.FloatRange(1, 30), default=14, help="Seconds; 14 if unset.")
-def main(outage: float) -> None:
+@click.option("--outage", type=click.FloatRange(1, 30), help="Seconds; 14, or 30 with --console.")
+@click.option("--console", "in_browser", is_flag=True, help="Watch in a browser, until Ctrl-C.")
+def main(outage: float | None, in_browser: bool) -> None:
     """Break a worker's e-mail provider, and watch login codes pass the backlog of receipts."""
     logging.getLogger("aiormq").setLevel(logging.CRITICAL)  # it complains of Ctrl-C
     with ExitStack() as stack:
@@ -124,10 +152,15 @@ def main(outage: float) -> None:
         node = stack.enter_context(throwaway_node())
         provider = stack.enter_context(running_provider())
         worker = Worker(node, provider, stack)
+        if in_browser:
+            open_console(worker, stack)
+            with suppress(KeyboardInterrupt):
+                asyncio.run(repeat(node.url, provider, worker, outage or 30))
+            return
         screen: Dashboard | Transcript = Transcript(console)
         if console.is_interactive:
             screen = Dashboard(stack.enter_context(Live(console=console, auto_refresh=False)))
-        ledger = asyncio.run(perform(node.url, provider, worker, screen, outage))
+        ledger = asyncio.run(perform(node.url, provider, worker, screen, outage or 14))
     console.print(summary(ledger))
     sys.exit(not ledger.balanced)
 

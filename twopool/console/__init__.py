@@ -3,6 +3,9 @@
 from twopool.extras import needs_extra
 
 with needs_extra("console", "the console"):
-    from twopool.console.app import Console
+    import jinja2  # noqa: F401
+    import starlette  # noqa: F401
+
+from twopool.console.app import Console
 
 __all__ = ["Console"]

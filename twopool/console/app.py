@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from twopool.config import Config, load_config, load_settings
 from twopool.console import access
 from twopool.console.access import Authorize, Sessions, Sites
-from twopool.console.pages import actions, analyze, fleet, login, messages, routes
+from twopool.console.pages import actions, analyze, fleet, login, messages, pauses, routes
 from twopool.console.state import State
 from twopool.console.visit import Visit
 from twopool.errors import ConfigError, TwopoolError
@@ -53,7 +53,7 @@ class Console:
             None if authorize else Sessions(token, password),
             read_only,
         )
-        pages = (routes, messages, actions, fleet, analyze, login)
+        pages = (routes, pauses, messages, actions, fleet, analyze, login)
         self._pages = Starlette(
             routes=[
                 *(route for module in pages for route in module.ROUTES),

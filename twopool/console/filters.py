@@ -107,6 +107,10 @@ class Filters:
         more = dict(self.aliases.write(field, value) for field, value in news)
         return Filters({**self.query, **more}, self.aliases)
 
+    def broad_link(self, *without: str) -> str:
+        """Back from one row or message, to the list that it was in."""
+        return self.link("do", "ref", "expired", *self.exact, *without)
+
     def link(self, *without: str, **changes: object) -> str:
         """The query string for the same filters with these changes, from the first page."""
         kept = {k: v for k, v in self.query.items() if k not in ("page", "rows", *without)}

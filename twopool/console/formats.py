@@ -16,7 +16,7 @@ from twopool.text import safe, without_passwords
 UNKNOWN = "\N{EN DASH}"
 FILTERS = (
     *("clip", "count", "rate", "duration", "plural"),
-    *("when", "when_ms", "sparkline", "json_text"),
+    *("when", "when_ms", "sparkline", "json_text", "sentence"),
 )
 
 
@@ -33,8 +33,14 @@ def clip(value: object, length: int = 200) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}".rstrip(".") + "."
+
+
 def json_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def count(value: float | None) -> str:
@@ -97,9 +103,11 @@ def _setting(value: Any) -> str:
         case None | ():
             return "off" if value is None else "none"
         case Rate():
-            return f"{value.count:,} in {format_duration(value.period)}"
+            return f"{value.count}/{format_duration(value.period)}".replace("/1s", "/s")
         case tuple():
             return ", ".join(map(_setting, value))
         case BaseModel():
             return " ".join(str(item) for _, item in value if item)
+        case int():
+            return f"{value:,}"
     return str(value)

@@ -33,14 +33,12 @@ class Look:
         self.used = time.monotonic()
         self._looks = looks
         self._readers = 0
-        self._is_dropped = False
-        self._summary = lru_cache(maxsize=8)(Snapshot.summary)
+        self.is_dropped = False
+        self.summary = lru_cache(maxsize=8)(Snapshot.summary)
         self.job: Job[Snapshot] = Job(self._take)
 
-    async def summary(self, selection: Selection, by: tuple[str, ...]) -> Summary:
-        return await self.read(lambda snapshot: self._summary(snapshot, selection, by))
-
     async def read(self, reader: Callable[[Snapshot], T]) -> T:
+        """In a thread. The snapshot stays open until then, even if the look is dropped."""
         assert self.job.result is not None
         self._readers += 1
         try:
@@ -49,12 +47,17 @@ class Look:
             self._readers -= 1
             self._close_if_unused()
 
+    @property
+    def age(self) -> float:
+        """Seconds since it ended."""
+        return time.time() - self.job.ended if self.job.ended else 0
+
     def drop(self) -> None:
-        self._is_dropped = True
+        self.is_dropped = True
         self._close_if_unused()
 
     def _close_if_unused(self) -> None:
-        if self._is_dropped and not self._readers and self.job.result:
+        if self.is_dropped and not self._readers and self.job.result:
             self.job.result.close()
 
     async def _take(self, job: Job[Snapshot]) -> Snapshot:
@@ -88,8 +91,8 @@ class Looks:
         """All routes wait in one ladder, so a look at it is always for all."""
         route = None if kind is Waiting else route
         for look in self._kept:
-            is_new = look.job.ended is None or time.time() - look.job.ended < SHARED_SECONDS
-            if (look.kind, look.route) == (kind, route) and is_new and not look.job.error:
+            is_new = look.age < SHARED_SECONDS and not look.job.error
+            if (look.kind, look.route) == (kind, route) and is_new:
                 return look
         by_use = sorted(self._kept, key=lambda look: -look.used)
         self._drop(lambda look: look in by_use[MOST_LOOKS - 1 :])

@@ -41,7 +41,7 @@ class Monitor:
         self._settings, self._config, self._history = settings, config, history
         self._each_turn = each_turn
         self._task: asyncio.Task[None] | None = None
-        self._watched_until = self._took = 0.0
+        self._watched_until = self._woken_at = self._took = 0.0
         self._readers: list[asyncio.Event] = []  # who wait for the reading under way
         self._next_readers: list[asyncio.Event] = []
 
@@ -50,6 +50,11 @@ class Monitor:
         if self.read_at is None or self.fault:
             return False
         return time.time() - self.read_at < WATCHED_PAUSE + (REST + 2) * self._took + LATE
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Someone has just begun to look, and the reading for them is under way."""
+        return not (self.is_live or self.fault) and time.monotonic() < self._woken_at + LATE
 
     def start(self) -> None:
         if self._task is None or self._task.done():
@@ -61,14 +66,16 @@ class Monitor:
         self.start()
         if time.monotonic() > self._watched_until:
             self._wanted.set()
+            self._woken_at = time.monotonic()
         self._watched_until = time.monotonic() + WATCHED_FOR
 
-    async def catch_up(self, seconds: float) -> None:
-        """After a change: wait, but not for long, for a reading that began after it."""
+    async def catch_up(self, seconds: float) -> bool:
+        """After a change: whether a reading that began after it ends in this time."""
         self._next_readers.append(read := asyncio.Event())
         self._wanted.set()
         with suppress(TimeoutError):
             await asyncio.wait_for(read.wait(), seconds)
+        return read.is_set() and self.is_live
 
     def survey(self, older_than: float) -> Job[Drift]:
         """The survey that is running, or a new one if the last is too old."""
@@ -109,9 +116,9 @@ class Monitor:
     async def _read(self, live: LiveNamespace) -> None:
         began = time.monotonic()
         async with asyncio.timeout(PATIENCE):
-            status = await read_status(live)
+            status = await read_status(live, series=True)
         self.status, self.read_at, self.fault = status, time.time(), None
-        self._history.add(self.read_at, status, None)
+        self._history.add(self.read_at, status)
         drift = self.surveyed.result if self.surveyed else None
         self.problems = find_problems(status, self._history, drift)
         self._took = time.monotonic() - began

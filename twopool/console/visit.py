@@ -79,6 +79,7 @@ class Visit:
                 "section": self._section,
                 "config": state.config,
                 "broker": describe(state.settings.urls[0]),
+                "aliases": state.aliases,
                 "monitor": state.monitor,
                 "totals": state.history.latest(),
                 "read_only": state.actions.read_only,

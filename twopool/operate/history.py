@@ -3,10 +3,11 @@
 import math
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
+from twopool.config import Kind, Route
 from twopool.headers import QueueRole
 from twopool.observe.histogram import SECONDS
 from twopool.observe.report import METRICS, Series
@@ -14,7 +15,7 @@ from twopool.operate.status import QueueStatus, Status
 from twopool.operate.waiting.shares import Flow, Shares
 
 KEPT_SECONDS = 3600
-SMOOTHING = 3  # a rate or a wait is taken over this many steps
+SMOOTHING = 5  # a rate or a wait is taken over at least this many seconds
 ALL = "*"  # all routes together
 
 NAN = math.nan
@@ -30,6 +31,7 @@ class Point(NamedTuple):
     waiting: float = NAN
     secondary: float = NAN
     parked: float = NAN
+    overflow: float = NAN  # set aside for noisy groups and blocked keys
     median_wait: float = NAN  # of fresh messages
     p99_wait: float = NAN
     primary_runs: float = NAN
@@ -42,7 +44,7 @@ class Point(NamedTuple):
 
     @property
     def backlog(self) -> float:
-        return self.secondary + (0 if math.isnan(self.waiting) else self.waiting)
+        return self.secondary + self.overflow + (0 if math.isnan(self.waiting) else self.waiting)
 
     @property
     def runs(self) -> float:
@@ -52,11 +54,12 @@ class Point(NamedTuple):
 class History:
     """Counters are compared worker by worker, so one that joins or leaves makes no spike."""
 
-    def __init__(self, routes: Iterable[str]) -> None:
+    def __init__(self, routes: Mapping[str, Route]) -> None:
+        self.holds = {name: _hold(route) for name, route in routes.items()}
         self.times: deque[float] = deque()
         self._points: dict[str, deque[array[float]]] = {name: deque() for name in (*routes, ALL)}
-        self.shares = Shares(name for name in self._points if name != ALL)
-        self._steps: deque[tuple[float, Counts]] = deque(maxlen=SMOOTHING)
+        self.shares = Shares(routes)
+        self._steps: deque[tuple[float, Counts]] = deque()
         self._workers: Mapping[str, Series] = {}
         self._status: Status | None = None
 
@@ -67,12 +70,15 @@ class History:
     def last(self, count: int, route: str = ALL) -> list[Point]:
         return [Point(*each) for each in islice(reversed(self._points[route]), count)][::-1]
 
-    def add(self, at: float, status: Status, workers: Mapping[str, Series] | None) -> None:
-        """`workers` has each worker's series by its id, and is None if they cannot be asked."""
-        counts = _increase(self._workers, workers or {})
-        is_comparable = workers == {} or not self._workers.keys().isdisjoint(workers or ())
-        if self._status is not None and is_comparable and at > self.times[-1]:
+    def add(self, at: float, status: Status) -> None:
+        """The status must have the workers' series. With no worker to ask, rates are unknown."""
+        workers = {worker.id: worker.series for worker in status.workers}
+        counts = _increase(self._workers, workers)
+        counts[ALL] = self._together(counts)
+        if self._workers.keys() & workers.keys() and at > self.times[-1]:
             self._steps.append((at - self.times[-1], counts))
+            while sum(length for length, _ in self._steps) - self._steps[0][0] >= SMOOTHING:
+                self._steps.popleft()
         else:
             self._steps.clear()
         flows = {name: self._flow(name, status, counts.get(name, {})) for name in status.routes}
@@ -83,13 +89,16 @@ class History:
                 waiting=waiting[name],
                 secondary=_depth(queues[QueueRole.SECONDARY]),
                 parked=_depth(queues[QueueRole.PARKED]),
+                overflow=status.overflow.get(name, 0),
             )
             for name, queues in status.routes.items()
         }
-        depths = (sum(filter(math.isfinite, (p[i] for p in points.values()))) for i in (0, 2, 3))
-        totals = dict(zip(("primary", "secondary", "parked"), depths, strict=True))
+        totals = {
+            depth: sum(filter(math.isfinite, (getattr(each, depth) for each in points.values())))
+            for depth in ("primary", "secondary", "parked", "overflow")
+        }
         self._append(at, points | {ALL: self._rates(ALL)._replace(waiting=status.ladder, **totals)})
-        self._workers, self._status = workers or {}, status
+        self._workers, self._status = workers, status
 
     def add_gap(self, at: float) -> None:
         """Nothing is known of this moment, and no rate spans it."""
@@ -104,6 +113,16 @@ class History:
             self.times.popleft()
             for kept in self._points.values():
                 kept.popleft()
+
+    def _together(self, counts: Counts) -> dict[str, list[float]]:
+        """A wait in a buffer is meant, and would hide how long the other routes' messages wait."""
+        together: dict[str, list[float]] = {}
+        has_others = not all(self.holds.values())
+        for route, own in counts.items():
+            for key, values in own.items():
+                if not (key.startswith("wait_seconds") and self.holds.get(route) and has_others):
+                    _add(together, key, values)
+        return together
 
     def _flow(self, route: str, status: Status, counts: dict[str, list[float]]) -> Flow:
         def ended(pool: str, *outcomes: str) -> float:
@@ -159,6 +178,12 @@ def quantile(buckets: list[float], share: float) -> float:
     return NAN
 
 
+def _hold(route: Route) -> float:
+    """The longest that its settings keep a fresh message back."""
+    window = route.dedup.window if route.dedup and route.kind is not Kind.PAYLOAD else None
+    return (route.buffer.max_wait if route.buffer else 0) + (window or 0)
+
+
 def _depth(queue: QueueStatus) -> float:
     return NAN if queue.ready is None else queue.ready
 
@@ -177,6 +202,5 @@ def _increase(before: Mapping[str, Series], after: Mapping[str, Series]) -> Coun
             metric = METRICS.get(name)  # a newer worker may have more
             if metric and metric.type != "gauge" and metric.labels[:1] == ("route",):
                 rise = [max(a - b, 0) for a, b in zip_longest(values, old, fillvalue=0)]
-                for route in (labels[0], ALL):
-                    _add(counts.setdefault(route, {}), " ".join([name, *labels[1:]]), rise)
+                _add(counts.setdefault(labels[0], {}), " ".join([name, *labels[1:]]), rise)
     return counts

@@ -26,9 +26,10 @@ STEPS = 90
 async def form(visit: Visit) -> Response:
     state = visit.state
     name = visit.query.get("route") or next(iter(state.config.routes))
-    route, measured = state.config.route(name), state.history.latest(name).run_time
+    state.config.route(name)
+    measured = state.history.latest(name).run_time
     cost = format_duration(max(measured, 0.001)) if math.isfinite(measured) else ""
-    return _form(visit, {"route": name, "kind": route.kind, "cost": cost})
+    return _form(visit, {"route": name, "cost": cost})
 
 
 def _form(visit: Visit, given: dict[str, str], mistake: str | None = None) -> Response:
@@ -40,14 +41,15 @@ def _form(visit: Visit, given: dict[str, str], mistake: str | None = None) -> Re
 async def start(visit: Visit) -> Response:
     state, given = visit.state, await visit.form()
     try:
-        if given.get("kind") not in tuple(Kind):
+        route = state.config.route(name := given.get("route", ""))
+        if (kind := given.get("kind", route.kind)) not in tuple(Kind):
             raise ConfigError(f"a message means one of: {', '.join(Kind)}")
         cost = duration_up_to("one run", given.get("cost", ""), LARGEST_COST)
         delay = parse_duration(given.get("max_delay", "1s"))
-        question = Question(Kind(given["kind"]), cost, "batch" in given, delay)
+        question = Question(Kind(kind), cost, "batch" in given, delay)
         seconds = duration_up_to("listen for", given.get("for", ""), LONGEST_LISTEN)
         by = key_sources("key", tuple(given.get("by", "").replace(",", " ").split()))
-        subject = Subject.route(state.config, name := given.get("route", ""), question.kind, by)
+        subject = Subject.route(state.config, name, question.kind, by)
     except ConfigError as fault:
         return _form(visit, given, str(fault))
     stop = asyncio.Event()

@@ -8,33 +8,27 @@ from twopool.console.visit import Visit, serve
 
 
 async def admit(visit: Visit) -> str | Response:
-    """The user's name, or a step of signing in. The form posts to the page that was asked for."""
+    """The user's name, or a step of signing in."""
     sessions, request = visit.state.sessions, visit.request
     assert sessions is not None
-    secret = visit.query.get("token")
+    secret, onward = None, "/"
+    if request.method == "GET":
+        secret, onward = visit.query.get("token"), _without_token(visit)
+    elif visit.path == "/sign-in":
+        form = await visit.form()
+        secret, onward = form.get("secret", ""), form.get("onward", "/")
+    response = visit.redirect("/" + onward.lstrip("/\\"))  # two slashes would lead to another host
     if user := sessions.user(request):
-        return user if secret is None else _onward(visit)
-    if request.method == "POST":
-        secret = (await visit.form()).get("secret")
-    if secret is not None and sessions.sign_in(request, secret, response := _onward(visit)):
+        return user if secret is None else response
+    if secret is not None and sessions.sign_in(request, secret, response):
         return response
-    return visit.page(
-        "login.html",
-        status=401,
-        target=_address(visit) if request.method == "GET" or secret else "/",
-        was_wrong=secret is not None,
-        has_password=sessions.has_password,
-    )
+    values = {"onward": onward, "was_wrong": secret is not None}
+    return visit.page("login.html", 401, has_password=sessions.has_password, **values)
 
 
-def _address(visit: Visit) -> str:
-    """Without the token, which must not stay in the address bar. `//` would lead to a host."""
+def _without_token(visit: Visit) -> str:
     query = urlencode({key: value for key, value in visit.query.items() if key != "token"})
-    return "/" + quote(visit.path.lstrip("/")) + (query and f"?{query}")
-
-
-def _onward(visit: Visit) -> Response:
-    return visit.redirect(_address(visit))
+    return "/" if visit.path == "/sign-in" else quote(visit.path) + (query and f"?{query}")
 
 
 async def sign_out(visit: Visit) -> Response:

@@ -99,6 +99,6 @@ def offer(
     scope += [f"message {ref}" for ref in selection.refs]
     scope += ["expired ones too"] * with_expired
     title = f"{chosen.label} {plural(count, f'{kind.KIND} message')}"
-    back = f"/{kind.KIND}{filters.link('do', 'ref', 'look', 'expired')}"
-    action = Action(title, ", ".join(scope) or "all routes", back, work, chosen.changes)
+    back = f"/{kind.KIND}{filters.broad_link('look')}"
+    action = Action(title, "; ".join(scope) or "all routes", back, work, chosen.changes)
     return state.actions.offer(action)

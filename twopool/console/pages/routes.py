@@ -13,6 +13,7 @@ from twopool.console.formats import settings_of
 from twopool.console.visit import Visit, serve
 from twopool.errors import ConfigError
 from twopool.operate.history import ALL, Point
+from twopool.operate.notices import worker_name
 from twopool.operate.problems import Problem
 from twopool.operate.waiting.ladder import Waiting
 
@@ -29,7 +30,7 @@ class Flow(NamedTuple):
     name: str
     now: Point
     waits: list[float]
-    backlogs: list[float]
+    depths: list[float]  # of the secondary queue
     problems: list[Problem]
 
 
@@ -37,8 +38,8 @@ def _flows(visit: Visit, names: list[str]) -> list[Flow]:
     history, flows = visit.state.history, {}
     for name in names:
         points = history.last(TREND, name)
-        waits, backlogs = [p.median_wait for p in points], [p.backlog for p in points]
-        flows[name] = Flow(name, history.latest(name), waits, backlogs, [])
+        waits, depths = [p.median_wait for p in points], [p.secondary for p in points]
+        flows[name] = Flow(name, history.latest(name), waits, depths, [])
     for problem in visit.state.monitor.problems:
         if problem.route in flows:
             flows[problem.route].problems.append(problem)
@@ -80,7 +81,24 @@ async def route(visit: Visit) -> Response:
         route=settings,
         settings=list(settings_of(settings)),
         retries=_retries(settings.retry),
+        fleet=_fleet(visit, name),
     )
+
+
+def _fleet(visit: Visit, name: str) -> dict[str, object]:
+    """What the route's workers report of it, put together."""
+    status = visit.state.monitor.status
+    workers = [each for each in (status.workers if status else []) if name in each.routes]
+    parts = [each.routes[name] for each in workers]
+    blocked = {key: seconds for part in parts for key, seconds in part.blocked_keys.items()}
+    return {
+        "workers": len(workers),
+        "owners": [worker_name(each) for each in workers if each.routes[name].owner == "owner"],
+        "open_breakers": sum(part.breaker_open for part in parts),
+        "open_groups": sorted({group for part in parts for group in part.open_groups}),
+        "noisy_groups": sorted({group for part in parts for group in part.noisy_groups}),
+        "blocked_keys": sorted(blocked.items(), key=lambda pair: -pair[1]),
+    }
 
 
 def _retries(schedule: Schedule) -> list[tuple[int, float, float]]:

@@ -3,7 +3,7 @@
 const HEIGHT = 190;
 
 const whole = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
-const brief = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
+const brief = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 2 });
 const perSecond = (value) => `${whole(value)}/s`;
 const wait = (seconds) => (seconds < 1 ? `${whole(seconds * 1000)}ms` : `${whole(seconds)}s`);
 const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
@@ -16,7 +16,7 @@ const CHARTS = {
     series: [
       { column: "backlog", label: "Backlog (right)", color: "secondary", scale: "depth", area: true },
       { column: "p99_wait", label: "Fresh wait, p99", color: "primary", dash: [3, 4], width: 1.25 },
-      { column: "median_wait", label: "Median", color: "primary", width: 2 },
+      { column: "median_wait", label: "median", color: "primary", width: 2 },
     ],
   },
   outcomes: {
@@ -58,7 +58,7 @@ function create(element, { scales, series }, data) {
     height: HEIGHT,
     padding: [10, scales.depth ? 0 : 12, 0, 0],
     cursor: { y: false, drag: { x: false }, sync: { key: "history" } },
-    legend: { markers: { width: 0, fill: (_, at) => color(series[at - 1].color) } },
+    legend: { markers: { width: 0, fill: (_, at) => `var(--${series[at - 1].color})` } },
     scales: {
       x: { range: () => shown.span },
       ...Object.fromEntries(

@@ -117,7 +117,8 @@ document.addEventListener("visibilitychange", () => {
 });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
 
-document.querySelector("#sections [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+const current = document.querySelector("#sections [aria-current]"); // on a phone, the menu scrolls
+current?.parentElement.scrollTo(current.offsetLeft - innerWidth / 3, 0);
 drawCharts();
 setInterval(tick, 1000);
 schedule();
