@@ -50,6 +50,7 @@ class Status:
     warnings: list[Notice]
     not_checked: str | None
     overflow: dict[str, int] = field(default_factory=dict)  # of the routes with such queues
+    secondary_overflow: dict[str, int] = field(default_factory=dict)  # that pool's part of it
     notes: list[Notice] = field(default_factory=list)  # pauses, owners, noisy groups, blocked keys
     pauses: list[PauseRecord] = field(default_factory=list)
     workers: list[WorkerReport] = field(default_factory=list)
@@ -101,6 +102,10 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
         warnings,
         "; ".join(unchecked) or None,
         overflow={route: total(queues) for route, queues in aside.items()},
+        secondary_overflow={
+            route: total([queue for queue in queues if queue.endswith(QueueRole.SECONDARY)])
+            for route, queues in aside.items()
+        },
         notes=[*(Notice(describe_pause(p, now), p.route) for p in pauses), *notes_from(workers)],
         pauses=pauses,
         workers=workers,
