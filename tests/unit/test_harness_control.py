@@ -89,6 +89,9 @@ def test_a_paused_group_waits_alone():
             harness.publish("work", group, group=group)
         harness.drain()
         assert ran(harness) == ["c1"]
+        for change, pool in [(harness.pause, "primary"), (harness.resume, "secondary")]:
+            with pytest.raises(ConfigError, match="primary pool alone"):
+                change("work", group="c9", pool=pool)
         harness.resume("work", group="c9")
         harness.drain()
         assert ran(harness) == ["c1", "c9"]

@@ -90,6 +90,11 @@ class PauseList:
 
     async def add(self, pause: PauseRecord) -> PauseRecord:
         """It replaces one of the same scope."""
+        if pause.group is not None and pause.pool == QueueRole.PRIMARY:
+            raise ConfigError(
+                "a group cannot be paused in the primary pool alone, since its messages wait in "
+                "the secondary pool, and would run there: leave out the pool"
+            )
         same = {n: each for n, each in self._old.items() if each.scope == pause.scope}
         if not same and len(self.in_force) >= MOST_PAUSES:
             raise ConfigError(f"a namespace has at most {MOST_PAUSES:,} pauses: resume some")

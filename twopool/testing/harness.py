@@ -37,7 +37,7 @@ from twopool.testing.memory.stored import StoredMessage
 from twopool.testing.recorder import Fault, Recorder, Run
 from twopool.testing.virtual import VirtualLoop
 from twopool.topology import plan
-from twopool.topology.names import Names
+from twopool.topology.names import STOPPED, Names
 from twopool.wire import tables
 from twopool.wire.properties import Properties
 from twopool.worker import worker
@@ -306,7 +306,16 @@ class Harness:
         """A worker takes suspects only after a spell of calm."""
         suspects = self.broker.queues[self._queue(pool.spec.name, QueueRole.SUSPECT)]
         is_stuck = bool(pool.pauses.reasons & {Pause.NO_EXECUTOR, Pause.OPERATOR})
-        return is_stuck or (pool.is_attached and not suspects.ready)
+        return is_stuck or (pool.is_attached and not suspects.ready and not self._will_free(pool))
+
+    def _will_free(self, pool: Pool) -> bool:
+        """Whether a stopped group has messages that will run with no operator's help."""
+        if (consumer := pool.overflow.consumers.get(STOPPED)) is None:
+            return False
+        pauses = self._worker.control.pausing.in_force
+        paused = {each.group for each in pauses if each.route == pool.spec.name}
+        stopped = self.broker.queues[consumer.queue].ready
+        return any(_message(each).group not in paused for each in stopped)
 
     def _inject(self, route: str, fault: Fault, times: int) -> None:
         self.app.config.route(route)
