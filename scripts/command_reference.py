@@ -1,4 +1,4 @@
-"""Writes docs/commands.md from the commands' own help: `python -m scripts.command_reference`."""
+"""Writes the command reference from the commands' help: `python -m scripts.command_reference`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ import click
 
 from twopool.cli.main import main
 
-PAGE = Path(__file__).parents[1] / "docs" / "commands.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "commands.md"
 HEAD = """\
 # Commands
 

@@ -168,7 +168,7 @@ def test_plain_and_async_tasks_each_run_in_a_process(celery, project, spawn):
 
 
 def test_the_steps_of_the_manual_move_an_application(client, cli, spawn, management_url):
-    page = ROOT / "docs" / "migrating.md"
+    page = ROOT / "docs" / "guides" / "migrating.md"
     blocks(page, "toml")[0].save()
     before, after, _, routing, calls, *_ = blocks(page, "python")
     steps = [line for block in blocks(page, "sh") for line in block.text.splitlines()]

@@ -63,7 +63,7 @@ def project(request, monkeypatch):
 
 
 def test_the_manuals_steps_work(url, service, monkeypatch):
-    page = ROOT / "docs" / "django.md"
+    page = ROOT / "docs" / "guides" / "django.md"
     for block in blocks(page, "python"):
         block.save()
     monkeypatch.delenv("TWOPOOL_URL")

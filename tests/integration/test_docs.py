@@ -16,7 +16,7 @@ from twopool.cli.main import main
 from twopool.config import load_config
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "topology" / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "topology" / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def pages_with(*languages):
@@ -87,7 +87,7 @@ def test_relative_links_resolve(page):
 
 
 def test_the_quick_start_does_what_it_says(client, cli, spawn):
-    page = DOCS / "quickstart.md"
+    page = DOCS / "guides" / "quickstart.md"
     for words in commands(page):
         if words[0] == "run":
             for block in blocks(page, "python", "toml"):

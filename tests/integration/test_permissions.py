@@ -45,7 +45,7 @@ def users(node, url, client, write):
     write("handlers.py", HANDLERS)
     api = str(URL(node.management_url).with_user(None))
     names, environments = [], {}
-    for role, *patterns, tag in ROW.findall((ROOT / "docs/permissions.md").read_text()):
+    for role, *patterns, tag in ROW.findall((ROOT / "docs/reference/permissions.md").read_text()):
         names.append(name := f"{role}-{secrets.token_hex(4)}")
         node.api("PUT", "users", name, body={"password": "pw", "tags": tag.replace("none", "")})
         patterns = [pattern.replace(r"\|", "|") for pattern in patterns]

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case has routes that must fire and routes that must not.
-rule_files: [../../docs/alerts.yml]
+rule_files: [../../docs/reference/alerts.yml]
 tests:
   - name: only a primary wait that keeps growing fires
     interval: 1m

@@ -18,7 +18,7 @@ from twopool.cli.main import COMMANDS, main
 from twopool.cli.output import safe
 from twopool.config import Config, Route, load_config
 
-MANUAL = (ROOT / "docs/configuration.md").read_text()
+MANUAL = (ROOT / "docs/reference/configuration.md").read_text()
 
 
 def twopool(*arguments, env=None):
