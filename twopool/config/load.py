@@ -79,8 +79,9 @@ def load_config(path: str | Path | None = None) -> Config:
         path = settings.config
         written = read_toml(path)
     overrides = _read_environment(_Overrides).model_dump(exclude_none=True)
-    if "routes" in overrides and isinstance(routes := written.get("routes"), dict):
-        overrides["routes"] = {_route(key, routes): v for key, v in overrides["routes"].items()}
+    for table in ("routes", "schedules"):
+        if table in overrides and isinstance(known := written.get(table), dict):
+            overrides[table] = {_name(key, table, known): v for key, v in overrides[table].items()}
     try:
         return Config(**merge(written, overrides))
     except BadSetting as fault:
@@ -106,12 +107,13 @@ def _dotted_name(fault: BadSetting, written: dict[str, Any]) -> str | None:
     return f"{advice}, or did you mean {is_typo[0]!r}?" if is_typo else advice
 
 
-def _route(key: str, routes: dict[str, Any]) -> str:
+def _name(key: str, table: str, known: dict[str, Any]) -> str:
     """A variable's name has no case and no dashes."""
-    for name in (key, *routes):
-        if name in routes and name.lower().replace("-", "_") == key.replace("-", "_"):
+    for name in (key, *known):
+        if name in known and name.lower().replace("-", "_") == key.replace("-", "_"):
             return name
-    raise ConfigError(f"TWOPOOL_ROUTES__{key.upper()}: no such route; {suggest(key, routes)}")
+    variable = f"TWOPOOL_{table}__{key}".upper()
+    raise ConfigError(f"{variable}: no such {table.removesuffix('s')}; {suggest(key, known)}")
 
 
 def _read_environment(kind: type[E], **flags: Any) -> E:

@@ -43,7 +43,7 @@ class RedisStore:
 
     def __init__(self, url: str, time: Clock) -> None:
         self._name_clock(0)
-        self._redis = _client(url)
+        self._redis = new_client(url)
         self._monotonic = time.monotonic
         self._script = self._redis.register_script((files(__package__) / "dedup.lua").read_text())
         self._batcher = Batcher(self._send)
@@ -113,7 +113,7 @@ class RedisStore:
         return list(_REPLY.iter_unpack(answer))
 
 
-def _client(url: str) -> Redis:
+def new_client(url: str) -> Redis:
     try:
         # A script that is sent twice would count two runs, so the client must not retry.
         client: Redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None)

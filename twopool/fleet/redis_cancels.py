@@ -10,7 +10,7 @@ import redis
 from twopool.errors import ConfigError, Unavailable
 from twopool.fleet.batching import TIMEOUT
 from twopool.fleet.cancels import TRUSTED_FOR
-from twopool.fleet.redis import _client
+from twopool.fleet.redis import new_client
 from twopool.fleet.store import StoreDown
 
 WRITE_TIMEOUT = 5
@@ -46,7 +46,7 @@ class RedisCancelWriter:
     """It is safe in any thread, and after a fork."""
 
     def __init__(self, url: str, vhost: str, namespace: str) -> None:
-        _client(url)  # which says what is wrong with a URL
+        new_client(url)  # which says what is wrong with a URL
         self._keys = _Keys(vhost, namespace)
         self._redis: Any = redis.Redis.from_url(
             url, socket_timeout=WRITE_TIMEOUT, socket_connect_timeout=WRITE_TIMEOUT
@@ -91,7 +91,7 @@ class RedisCancelReader:
 
     def __init__(self, url: str, vhost: str, namespace: str) -> None:
         self._keys = _Keys(vhost, namespace)
-        self._redis = _client(url)
+        self._redis = new_client(url)
 
     async def in_use(self, routes: Collection[str]) -> set[str]:
         marks = await self._get(list(map(self._keys.mark, routes)))
