@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.integration.operating import twopool
 from twopool import App, Config, ConfigError
+from twopool.config import load_config
 from twopool.config.periodic import Periodic
 from twopool.schedules import progress, times
 from twopool.testing import Harness
@@ -174,3 +175,13 @@ def test_the_command_lists_the_next_times(write):
     listed = json.loads(twopool("schedules", "--json", "--count", 2).stdout)["schedules"]["nightly"]
     first, second = map(datetime.fromisoformat, listed["next"])
     assert timedelta(0) < first - datetime.now(UTC) <= second - first == timedelta(days=1)
+
+
+def test_a_variable_overrides_a_schedule_whatever_its_spelling(write, monkeypatch):
+    schedule = 'schedules.Nightly-run = { route = "r", cron = "@daily" }'
+    write("twopool.toml", f'namespace = "shop"\nroutes.r = {{}}\n{schedule}')
+    monkeypatch.setenv("TWOPOOL_SCHEDULES__NIGHTLY_RUN__CRON", "5 4 * * *")
+    assert load_config().schedules["Nightly-run"].cron == "5 4 * * *"
+    monkeypatch.setenv("TWOPOOL_SCHEDULES__NIGHTY_RUN__CRON", "5 4 * * *")
+    with pytest.raises(ConfigError, match="no such schedule"):
+        load_config()

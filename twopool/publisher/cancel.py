@@ -1,5 +1,6 @@
 """Stopping a scheduled message or a retry from running."""
 
+import time
 from datetime import timedelta
 from typing import NamedTuple, Self
 from uuid import UUID
@@ -13,7 +14,6 @@ from twopool.wire import tables
 MessageId = str | int | UUID
 
 REMEMBER = timedelta(days=400)
-_NEXT_MS = 0.002  # so that what the caller publishes next counts as sent after the cancel
 
 
 class Cancel(NamedTuple):
@@ -36,8 +36,10 @@ class Cancel(NamedTuple):
 
     def store(self, writer: CancelWriter, clock: Clock) -> float:
         """It blocks. The result is how long the caller must then wait."""
-        wait = writer.add(self.route, self.message_id, clock.unix_ms(), self.remember_ms)
-        return max(wait, _NEXT_MS)
+        wait = writer.add(self.route, self.message_id, now := clock.unix_ms(), self.remember_ms)
+        if clock.unix_ms() == now:  # what the caller publishes next must count as sent after it
+            time.sleep(0.001)
+        return wait
 
 
 def writer_for(settings: Settings, namespace: str) -> CancelWriter:
