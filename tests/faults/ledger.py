@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 # A body may begin with packed properties, so the id is searched for.
@@ -27,6 +28,14 @@ class Entry(NamedTuple):
 class Sent(NamedTuple):
     key: str | None
     at: float
+    order: object
+
+
+def in_order(sent, done):
+    """After a crash a key may go back, and go on in order from there."""
+    numbers = {id: number for number, id in enumerate(sent)}
+    steps = [-1, *(numbers[id] for id in done)]
+    return steps[-1] == len(sent) - 1 and all(b <= a + 1 for a, b in pairwise(steps))
 
 
 class Ledger:
@@ -49,6 +58,17 @@ class Ledger:
         """Every success, in the order of the journal."""
         self._catch_up()
         return list(self._done)
+
+    def out_of_order(self):
+        """The `order` keys that skipped ahead, or whose last success is not their last message."""
+        sent, done = defaultdict(list), defaultdict(list)
+        for id, each in self.sent.items():
+            if each.order is not None and id not in self.parked:
+                sent[each.order].append(id)
+        for run in self.done():
+            if run.id in self.sent and run.id in sent.get(order := self.sent[run.id].order, ()):
+                done[order].append(run.id)
+        return {order: done[order] for order, ids in sent.items() if not in_order(ids, done[order])}
 
     def attempts(self, id):
         return [run.attempt for run in self.runs(id)]
@@ -81,7 +101,7 @@ class Ledger:
 
     def _is_handled(self, id):
         """A reference is also covered by a success for its key that began after it was sent."""
-        key, at = self.sent[id]
+        key, at, _ = self.sent[id]
         return id in self._successes or (key is not None and self._latest_success[key] > at)
 
     def _catch_up(self):

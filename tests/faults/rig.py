@@ -95,7 +95,9 @@ class Rig:
         bodies = [{"id": next(self._ids), **each} for each in orders]
         at = time.time()
         self.client.publish_many(exchange, route, bodies, **(properties or {}))
-        self.ledger.sent |= {body["id"]: Sent(body.get("key"), at) for body in bodies}
+        self.ledger.sent |= {
+            body["id"]: Sent(body.get("key"), at, body.get("order")) for body in bodies
+        }
         return [body["id"] for body in bodies]
 
     def prove_working(self, route="work"):

@@ -19,6 +19,13 @@ from tests.support.nodes import QUICK_DEAD_LETTERS, close_connections, crash, me
 from twopool.devbroker.node import throwaway_node
 
 PLAIN = "[routes.work]\n[routes.idle]"
+ORDERED = """
+    [routes.work]
+    order = { key = "json:order" }
+    group = { key = "json:customer", concurrency = 8 }
+    [routes.idle]
+"""
+GROUPED = ORDERED.replace('order = { key = "json:order" }', "limit = { concurrency = 24 }")
 FOLDING = """
     [routes.work]
     buffer = { size = 50, max_wait = "100ms" }
@@ -29,6 +36,9 @@ FOLDING = """
     dedup = { key = "json:key", window = "500ms" }
     [routes.idle]
 """
+
+
+FORMS = {"plain": PLAIN, "folding": FOLDING, "grouped": GROUPED, "ordered": ORDERED}
 
 
 @pytest.fixture
@@ -137,6 +147,9 @@ def send_wave(rig, chance, number, size, folding):
     """Returns the ids that can only end up parked."""
     failures = chance.choices([0, 1, 2, 99], weights=[80, 15, 4, 1], k=size)
     orders = [{"sleep": 0.02, "fail": count} for count in failures]
+    for order in orders:  # one customer is noisy, and each key spans several waves
+        order["order"] = key = number // 3 * 100 + chance.randrange(100)
+        order |= {"customer": key % 100 if key % 2 else "noisy"}
     if folding:
         # Each key is in two waves, so a success in the first must not cover the second.
         keys = [f"{number + chance.randrange(2)}/{chance.randrange(50)}" for _ in range(size // 2)]
@@ -147,17 +160,18 @@ def send_wave(rig, chance, number, size, folding):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("folding", [False, True], ids=["plain", "folding"])
+@pytest.mark.parametrize("form", FORMS)
 def test_mixed_faults_lose_nothing(
-    rig, ledger, node, proxy, redis_server, request, monkeypatch, folding
+    rig, ledger, node, proxy, redis_server, request, monkeypatch, form
 ):
     rounds, size = (10, 2000) if request.config.getoption("--long-soak") else (1, 500)
     chance = random.Random(7)
     faults = chance.sample(FAULTS * rounds, len(FAULTS) * rounds)
-    if folding:
+    folding = form == "folding"
+    if form in ("folding", "grouped"):
         monkeypatch.setenv("TWOPOOL_DEDUP_URL", redis_server.url)
         faults.insert(len(faults) // 2, Storm.kill_redis)
-    rig.configure(FOLDING if folding else PLAIN)
+    rig.configure(FORMS[form])
     storm = Storm(rig, node, proxy, redis_server)
     doomed, memory = set(), []
 
@@ -176,4 +190,5 @@ def test_mixed_faults_lose_nothing(
         f" {middle:.0f} in the middle third, {last:.0f} in the last"
     )
     assert set(ledger.parked) == doomed
+    assert form != "ordered" or not ledger.out_of_order()
     assert last - middle < 10

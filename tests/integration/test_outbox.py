@@ -5,7 +5,6 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
-from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -18,7 +17,7 @@ from tests.support.embedded import Runs, running, shop
 from tests.support.nodes import crash, memory_alarm
 from tests.support.probes import Probe
 from tests.support.proxy import Proxy
-from twopool import ConfigError, OutcomeUnknown, Publisher, Unavailable, Unroutable
+from twopool import Config, ConfigError, OutcomeUnknown, Publisher, Unavailable, Unroutable
 from twopool.broker.blocking_sender import BlockingSender
 from twopool.config import parse_urls
 from twopool.devbroker.node import throwaway_node
@@ -35,9 +34,7 @@ MODULE = """
     outbox = Outbox(MetaData())
 """
 QUORUM = {"x-queue-type": "quorum"}
-ORDERED = SimpleNamespace(
-    namespace="shop", routes={"sms": SimpleNamespace(order=SimpleNamespace(key=("json:k",)))}
-)
+ORDERED = Config(namespace="shop", routes={"sms": {"order": {"key": "json:k"}}})
 
 metadata = sa.MetaData()
 outbox = Outbox(metadata)

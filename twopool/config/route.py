@@ -207,6 +207,13 @@ class Group(Limit):
     breaker: Annotated[GroupBreaker | None, optional(GroupBreaker)] = None
 
 
+class Order(Section):
+    """Run each key's messages one at a time and in order, through all their retries."""
+
+    key: Annotated[tuple[KeySource, ...], _OneOrMany, Field(min_length=1)]
+    """As dedup.key. A message with no key is in no sequence."""
+
+
 class Route(Section):
     """One kind of work: its queues, its two pools and its handler."""
 
@@ -230,6 +237,7 @@ class Route(Section):
     dedup: Annotated[Dedup | None, optional(Dedup)] = None
     limit: Annotated[Limit | None, optional(Limit)] = None
     group: Annotated[Group | None, optional(Group)] = None
+    order: Annotated[Order | None, optional(Order)] = None
 
     @property
     def has_fleet_limits(self) -> bool:
@@ -239,7 +247,26 @@ class Route(Section):
     @property
     def needs_one_view(self) -> bool:
         """Whether its workers must share a store, or else leave it to one owner."""
-        return self.kind in (Kind.REFERENCE, Kind.SIGNAL) or self.has_fleet_limits
+        return self.kind in (Kind.REFERENCE, Kind.SIGNAL) or self.is_capped
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether a run that this worker does not know of would break a promise."""
+        return self.has_fleet_limits or self.order is not None
+
+    @model_validator(mode="after")
+    def _can_keep_order(self) -> Self:
+        demotes = "a demoted message would be overtaken by later ones"
+        folds = "folding would run a later message in the place of an earlier one"
+        for keys, is_set, why in (
+            (["primary", "demote_after"], self.primary.demote_after, demotes),
+            (["breaker", "overflow"], self.breaker and self.breaker.overflow == "demote", demotes),
+            (["kind"], self.kind in (Kind.REFERENCE, Kind.SIGNAL), folds),
+            (["dedup"], self.dedup, folds),
+        ):
+            if self.order and is_set:
+                raise BadSetting(keys, f": it cannot go with `order`, since {why}")
+        return self
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:

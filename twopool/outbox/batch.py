@@ -41,14 +41,10 @@ class BatchSender:
     def __init__(self, sender: AnySender, config: Config | None) -> None:
         self._sender = sender
         self._namespace = config.namespace if config else ""
-        orders = {
-            name: getattr(route, "order", None)
-            for name, route in (config.routes if config else {}).items()
-        }
         self._order_keys = {
-            name: [source_reader(source) for source in order.key]
-            for name, order in orders.items()
-            if order
+            name: [source_reader(source) for source in route.order.key]
+            for name, route in (config.routes if config else {}).items()
+            if route.order
         }
 
     def can_address(self, rows: list[Row]) -> bool:

@@ -19,7 +19,7 @@ from twopool.pipeline.settle import Settler
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import dedup, ladder
 from twopool.policy.admission import admit, with_absolute_times
-from twopool.policy.moves import Move, Outcome
+from twopool.policy.moves import Move, Outcome, has_expired
 
 log = logging.getLogger("twopool.worker")
 
@@ -104,6 +104,10 @@ class Admission:
 
     def _examine(self, job: Job, is_first_look: bool) -> bool:
         envelope = self._open(job)
+        if self._spec.route.order is not None:
+            return self._examine_in_order(job, envelope, is_first_look)
+        if envelope.headers.position is not None:  # `order` was turned off
+            envelope.headers = envelope.headers._replace(position=None)
         verdict = admit(envelope, job.role, self._clock.unix_ms())
         if isinstance(verdict, Move):
             self._send_on(job, verdict, is_first_look)
@@ -116,6 +120,22 @@ class Admission:
         if verdict.key is not None and not dedup.folds(self._spec.route):
             name = self._spec.name
             self._warnings.warning(f"route {name} gets a twopool-key, but does not fold")
+        return True
+
+    def _examine_in_order(self, job: Job, envelope: Envelope, is_first_look: bool) -> bool:
+        """Each change of owner returns all that it held, so here a return raises no suspicion."""
+        headers, now_ms = envelope.headers, self._clock.unix_ms()
+        envelope.returns, envelope.headers = 0, headers._replace(crashes=None)
+        if job.overflow is not None and headers.pool == QueueRole.SECONDARY:
+            job.role = QueueRole.SECONDARY
+        verdict, envelope.headers = admit(envelope, job.role, now_ms), headers
+        is_awaited = headers.position is not None and has_expired(headers, now_ms)
+        if isinstance(verdict, Move) and not is_awaited:  # that one is parked in its turn
+            kept = verdict.headers._replace(crashes=headers.crashes)
+            self._send_on(job, verdict._replace(headers=kept), is_first_look)
+            return False
+        if headers.crashes:
+            job.role = QueueRole.SUSPECT
         return True
 
     def _send_on(self, job: Job, move: Move, is_first_look: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from twopool.broker.backoff import keep_trying
 from twopool.broker.port import Session, Subscription
+from twopool.errors import BrokerError
 from twopool.headers import QueueRole
 from twopool.pipeline.job import Job
 from twopool.pipeline.spec import PoolSpec
@@ -25,6 +26,7 @@ class Pause(StrEnum):
 
     STOPPING = "the worker is stopping"
     STANDBY = "another worker owns its route"
+    RECOVERING = "it does not know yet which keys must wait"
     NO_EXECUTOR = "it has nowhere to run its handler"
     OPERATOR = "an operator has paused it"
     NO_CANCELS = "it cannot tell which messages are cancelled"
@@ -98,6 +100,11 @@ class Consumer:
         return self.received < self._until
 
     @property
+    def is_spooling(self) -> bool:
+        """Whether it holds all the bytes that it may, so that further deliveries wait on disk."""
+        return self._subscription is not None and self._subscription.spooled > 0
+
+    @property
     def aim(self) -> int:
         """How many deliveries it should hold."""
         return self._sizing.count
@@ -114,13 +121,15 @@ class Consumer:
 
     async def run(self) -> None:
         while True:
-            await keep_trying(f"consume {self.queue}")(self._consume)
+            await keep_trying(f"consume {self.queue}")(self.consume)
             await asyncio.sleep(random.uniform(0.1, 0.3))
 
     def _wanted(self) -> int:
         return self._sizing.asked if self.is_wanted and not self._pauses.reasons else 0
 
-    async def _consume(self) -> None:
+    async def consume(self) -> None:
+        """Until the subscription is lost, or this is cancelled."""
+
         def receive(deliveries: list[Delivery]) -> None:
             size = sum([len(each.body) + len(each.properties) for each in deliveries])
             self._sizing.weigh(len(deliveries), size)
@@ -144,6 +153,11 @@ class Consumer:
         try:
             await self._follow(subscription)
             log.warning("lost queue %s: %s", self.queue, subscription.ended.result())
+            # A deleted queue takes its bindings with it, even if someone else makes it again.
+            self._repair.request(spec.name)
+        except BrokerError:
+            self._repair.request(spec.name)
+            raise
         finally:
             self._subscription, self.prefetch, self.is_attached = None, 0, False
             await subscription.close()
@@ -162,5 +176,3 @@ class Consumer:
     def _ended(self, _: object) -> None:
         self._changed.set()
         self.on_loss()
-        # A deleted queue takes its bindings with it, even if someone else makes it again.
-        self._repair.request(self._spec.name)

@@ -34,6 +34,7 @@ class Job:
     token: Token | None = None
     group: str | None = None
     overflow: int | None = None  # the number of the overflow queue that it came from
+    sequence: Any = None  # its key on an ordered route, while it is that key's current job
     copies = 1
     is_cancelled = False
 
@@ -47,6 +48,12 @@ class Job:
         if self.envelope is None:
             self.envelope = Envelope.open(self.delivery)
         return self.envelope
+
+    def twin(self) -> "Job":
+        """Another job for the same delivery, so that it can be copied while this one runs."""
+        twin = Job(self.delivery, self.source, self.role, self.arrived)
+        twin.envelope, twin.group = self.envelope, self.group
+        return twin
 
     def pack(self) -> Packed:
         if self.envelope is None and self.token is None and self.group is None and self.copies == 1:

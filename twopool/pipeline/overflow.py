@@ -95,12 +95,19 @@ class Overflow:
         self._settled = [0] * len(self._numbers)
         self._measured = now()
         self._wanted = asyncio.Event()
-        self.consumers = {n: new_consumer(n) for n in self._numbers if spec.route.group}
+        self.is_used = spec.route.group is not None and spec.route.order is None
+        self.consumers = {n: new_consumer(n) for n in self._numbers if self.is_used}
         if STOPPED in self.consumers:
             self.consumers[STOPPED].want(False)
 
+    @property
+    def is_sweep_due(self) -> bool:
+        return STOPPED in self.consumers and (
+            self._wanted.is_set() or self.consumers[STOPPED].is_wanted
+        )
+
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        if not self._spec.route.group:
+        if not self.is_used:
             return [self._drain_leftovers()]
         sweeping = [self._sweep(self.consumers[STOPPED])] if self._spec.is_secondary else []
         return [*(consumer.run() for consumer in self.consumers.values()), *sweeping]

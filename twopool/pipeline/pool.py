@@ -74,13 +74,11 @@ class Pool:
         self._paused_at = math.inf
         self._demand = DemandMeter(spec.role, self.meter.outcomes, services.clock.monotonic())
         self._build_stages(view)
-        self.consumers = [self._consumer(session, spec.role, prefetch_for(spec))]
-        if spec.is_secondary:
-            self._add_suspects(self._consumer(session, QueueRole.SUSPECT, Prefetch.fixed(1)))
+        self._add_consumers(session)
         self.overflow = Overflow(
             spec,
             session,
-            self._settler,
+            self.settler,
             lambda number: self._consumer(session, spec.role, prefetch_for(spec), number),
             lambda: self.scheduler.groups is not None and self.scheduler.groups.has_stopped_groups,
             services.clock.monotonic,
@@ -92,7 +90,7 @@ class Pool:
         """From the last to the first, since each is given the next."""
         spec, services, clock = self.spec, self._services, self._services.clock
         repair = partial(services.repair.request, spec.name)
-        self._settler = settler = Settler(
+        self.settler = settler = Settler(
             spec, services.sender, self.meter, repair, self._tell_hooks, services.on_fault
         )
         outcomes = Outcomes(spec, settler, self.meter, self.throttle.breaker, clock)
@@ -134,24 +132,34 @@ class Pool:
         self._holding = Holding(spec, stages, self.scheduler, settler, self.throttle)
         self._dispatcher.after_dispatch = self._move_excess
 
+    def _add_consumers(self, session: Session) -> None:
+        self.consumers = [self._consumer(session, self.spec.role, prefetch_for(self.spec))]
+        if self.spec.is_secondary:
+            suspects = self._consumer(session, QueueRole.SUSPECT, Prefetch.fixed(1))
+            quarantine = self._services.quarantine
+            quarantine.listeners.append(lambda: suspects.want(quarantine.is_calm))
+            suspects.want(quarantine.is_calm)
+            self.consumers.append(suspects)
+
     def _consumer(
-        self, session: Session, role: QueueRole, sizing: Prefetch, number: int | None = None
+        self,
+        session: Session,
+        role: QueueRole,
+        sizing: Prefetch,
+        number: int | None = None,
+        pauses: Pauses | None = None,
     ) -> Consumer:
         repair, now = self._services.repair, self._services.clock.monotonic
-        consumer = Consumer(self.spec, role, session, repair, self.pauses, sizing, now, number)
+        consumer = Consumer(
+            self.spec, role, session, repair, pauses or self.pauses, sizing, now, number
+        )
         consumer.on_jobs, consumer.on_loss = self._receive, self._holding.forget_lost
         return consumer
-
-    def _add_suspects(self, consumer: Consumer) -> None:
-        quarantine = self._services.quarantine
-        quarantine.listeners.append(lambda: consumer.want(quarantine.is_calm))
-        consumer.want(quarantine.is_calm)
-        self.consumers.append(consumer)
 
     @property
     def is_attached(self) -> bool:
         is_able = not self.pauses.reasons & {Pause.STOPPING, Pause.NO_EXECUTOR}
-        read = self._all_consumers() if self.spec.route.group else self.consumers
+        read = self._all_consumers() if self.overflow.is_used else self.consumers
         return is_able and all(consumer.is_attached for consumer in read)
 
     @property
@@ -166,7 +174,12 @@ class Pool:
     @property
     def is_empty(self) -> bool:
         held = any(consumer.held for consumer in self._all_consumers())
-        return not (held or self.is_running or self._settler.moving)
+        return not (held or self.is_running or self.settler.moving)
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether messages that it has moved aside are about to come back."""
+        return self.overflow.is_sweep_due
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         return [*(consumer.run() for consumer in self.consumers), *self.overflow.tasks()]
@@ -189,7 +202,8 @@ class Pool:
         """Cancel the runs. Their jobs spend no attempt."""
         executions = [self.execution, *([self._claims.execution] if self._claims else [])]
         for run in (run for execution in executions for run in execution.cut_short()):
-            self.meter.cut_short(run.jobs[0].about(), len(run.jobs))
+            if run.jobs:  # or else they were lost with their channel
+                self.meter.cut_short(run.jobs[0].about(), len(run.jobs))
 
     def close(self) -> None:
         self.pauses.set(Pause.STOPPING, True)
@@ -198,7 +212,7 @@ class Pool:
             self._claims.execution.close()
         self._dispatcher.close()
         self._holding.remove()
-        self._settler.abandon(everything=True)
+        self.settler.abandon(everything=True)
         self.meter.close()
         if self._ticker is not None:
             self._ticker.cancel()
@@ -226,6 +240,9 @@ class Pool:
             self._admission.add(jobs)
         except Exception as fault:
             self._services.on_fault(fault)
+        self._keep_ticking()
+
+    def _keep_ticking(self) -> None:
         self._ticker = self._ticker or self._loop.call_soon(self._tick)
 
     def _tell_hooks(self, job: Job, move: Move) -> None:
@@ -264,8 +281,11 @@ class Pool:
         if not self.pauses.reasons:
             self._follow_demand(now)
             self._holding.tick(now, self.consumers[0])
-        # Released while it is still consuming, a delivery would come straight back.
-        elif not self.is_consuming and (not self.is_running or now - self._paused_at > QUICK_RUNS):
+        elif not self.is_running or now - self._paused_at > QUICK_RUNS:
+            self._release_all()
+
+    def _release_all(self) -> None:
+        if not self.is_consuming:  # or else a delivery would come straight back
             self._holding.release()
 
     def _follow_demand(self, now: float) -> None:
@@ -279,6 +299,6 @@ class Pool:
             aside += ROOM_FOR_A_FLOOD
         aside = min(aside, fold.MOST_ASIDE)
         self.overflow.tick(now)
-        consumer.adjust(self._demand.read(now, busy, aside, len(self._settler.moving)))
+        consumer.adjust(self._demand.read(now, busy, aside, len(self.settler.moving)))
         if consumer.aim <= self.spec.slots + scheduler.aside:
             scheduler.hurry(now)

@@ -7,9 +7,11 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from twopool.broker.port import Sender, Subscription
 from twopool.errors import AccessRefused, Rejected
+from twopool.headers import QueueRole
 from twopool.observe.meter import Meter
 from twopool.pipeline.job import Job
 from twopool.pipeline.spec import PoolSpec
@@ -22,11 +24,20 @@ log = logging.getLogger("twopool.worker")
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8
 
 
-def ack_if_confirmed(source: Subscription, tag: int, copy: asyncio.Future[None]) -> bool:
-    confirmed = not copy.cancelled() and copy.exception() is None
-    if confirmed:
+def ack_superseded(source: Subscription, tags: list[int]) -> None:
+    """Entries of an ordered route's journal, once a later snapshot is confirmed."""
+    for tag in tags:
         source.ack(tag)
-    return confirmed
+
+
+class Order(Protocol):
+    """On an ordered route, an ack may have to wait until the journal knows of its cause."""
+
+    def carry(self, job: Job, move: Move) -> Move: ...
+
+    def finish(self, jobs: list[Job]) -> list[Job]: ...
+
+    def give_back(self, job: Job) -> bool: ...
 
 
 class Settler:
@@ -42,8 +53,10 @@ class Settler:
         on_fault: Callable[[BaseException], None],
     ) -> None:
         self.moving: dict[Job, tuple[Move, asyncio.Future[None] | asyncio.TimerHandle]] = {}
+        self.order: Order | None = None
         self._names = spec.names
         self._route = spec.name
+        self._is_ordered = spec.route.order is not None
         self._sender = sender
         self._meter = meter
         self._outcomes = meter.outcomes
@@ -60,8 +73,17 @@ class Settler:
     def cancelled(self, jobs: list[Job]) -> None:
         self._ack(jobs, Outcome.CANCELLED)
 
+    def recorded(self, jobs: list[Job]) -> None:
+        """The journal has what their copies or their runs have made of them."""
+        for job in jobs:
+            job.source.ack(job.delivery.tag)
+
     def release(self, job: Job) -> None:
         """Hand a delivery back, spending no attempt and raising no suspicion."""
+        if job.sequence is not None:  # a nack would put it behind its followers
+            if self.order is not None and not self.order.give_back(job):
+                self.move(job, moves.put_back(job.headers, QueueRole.SECONDARY))
+            return
         move = moves.release(job.headers, job.role, job.open().returns)
         if move is not None:
             self.move(job, move)
@@ -78,6 +100,8 @@ class Settler:
         if _is_moot(job, move):
             self.moving.pop(job, None)
             return
+        if job.sequence is not None and self.order is not None:
+            move = self.order.carry(job, move)
         route = self._route if move.overflow is None else overflow(self._route, move.overflow)
         exchange, key, levels = self._names.target(route, move.role, move.delay_ms)
         copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels))
@@ -94,16 +118,21 @@ class Settler:
     def _ack(self, jobs: list[Job], outcome: Outcome) -> None:
         if jobs:
             self._outcomes[outcome] += len(jobs)
+            if self.order is not None:
+                jobs = self.order.finish(jobs)
+            elif self._is_ordered:  # its term is over, and the next has other records
+                return
             for job in jobs:
                 job.source.ack(job.delivery.tag)
 
     def _copied(self, job: Job, move: Move, pause: float, copy: asyncio.Future[None]) -> None:
-        confirmed = ack_if_confirmed(job.source, job.delivery.tag, copy)
+        confirmed = not copy.cancelled() and copy.exception() is None
+        if confirmed:
+            self._ack([job], move.outcome)
         if self.moving.pop(job, None) is None or copy.cancelled():
             return
         fault = copy.exception()
         if confirmed:
-            self._outcomes[move.outcome] += 1
             if move.outcome is Outcome.PARKED:
                 self._meter.was_parked(job.about(), move)
                 self._on_parked(job, move)
@@ -112,6 +141,8 @@ class Settler:
         elif isinstance(fault, Rejected) and fault.code == 406:
             log.error("the broker refuses a copy, and is left to move the original: %s", fault)
             job.source.nack(job.delivery.tag, requeue=False)
+            if self.order is not None:
+                self.order.finish([job])
         else:
             self._repair(str(fault))
             again = partial(self.move, job, move, min(pause * 2, LONGEST_PAUSE))

@@ -37,7 +37,7 @@ from twopool.testing.memory.stored import StoredMessage
 from twopool.testing.recorder import Fault, Recorder, Run
 from twopool.testing.virtual import VirtualLoop
 from twopool.topology import plan
-from twopool.topology.names import STOPPED, Names
+from twopool.topology.names import STOPPED, Names, journal
 from twopool.wire import tables
 from twopool.wire.properties import Properties
 from twopool.worker import worker
@@ -295,7 +295,10 @@ class Harness:
             self.stop()  # which raises its fault
 
     def _is_drained(self) -> bool:
-        if any(queue.is_busy for queue in self.broker.queues.values()):
+        journals = {
+            self._names.queue(journal(name), QueueRole.PRIMARY) for name in self.app.config.routes
+        }
+        if any(each.is_busy for name, each in self.broker.queues.items() if name not in journals):
             return False
         if self._serving is None:
             return True
@@ -306,7 +309,8 @@ class Harness:
         """A worker takes suspects only after a spell of calm."""
         suspects = self.broker.queues[self._queue(pool.spec.name, QueueRole.SUSPECT)]
         is_stuck = bool(pool.pauses.reasons & {Pause.NO_EXECUTOR, Pause.OPERATOR})
-        return is_stuck or (pool.is_attached and not suspects.ready and not self._will_free(pool))
+        is_expecting = suspects.ready or pool.has_backlog or self._will_free(pool)
+        return is_stuck or (pool.is_attached and not is_expecting)
 
     def _will_free(self, pool: Pool) -> bool:
         """Whether a stopped group has messages that will run with no operator's help."""

@@ -42,7 +42,7 @@ def mermaid(config: Config) -> str:
         lines.append(f"subgraph route{number}[{_label(name)}]")
         lines += [f"    {node[role]}[({_label(names.queue(name, role))})]" for role in QueueRole]
         if further := plan.further_queues(name, route):
-            lines.append(f"    overflow{number}[({_label(f'{len(further)} overflow queues')})]")
+            lines.append(f"    overflow{number}[({_label('overflow queues')})]")
         lines.append("end")
         edges = [
             ("exchange", name, primary),

@@ -4,7 +4,7 @@ from twopool.broker.port import Arguments, Binding, Exchange, Queue
 from twopool.config import Config, Route
 from twopool.headers import QueueRole, level_header
 from twopool.policy import ladder
-from twopool.topology.names import OVERFLOW_QUEUES, STOPPED, Names, overflow
+from twopool.topology.names import OVERFLOW_QUEUES, STOPPED, Names, journal, overflow
 
 Item = Exchange | Queue | Binding
 
@@ -72,6 +72,9 @@ def for_route(names: Names, name: str, route: Route) -> list[Item]:
 
 def further_queues(name: str, route: Route) -> list[tuple[str, QueueRole]]:
     """Those that only some settings need, each as the route and role that it is named for."""
+    if route.order:
+        names = [journal(name), *(overflow(name, n) for n in range(OVERFLOW_QUEUES))]
+        return [(each, QueueRole.PRIMARY) for each in names]
     if not route.group:
         return []
     numbers = {QueueRole.PRIMARY: OVERFLOW_QUEUES, QueueRole.SECONDARY: STOPPED + 1}

@@ -50,6 +50,10 @@ def _route_series(name: str, facts: dict[str, Any], route: Route) -> Series:
     if route.group is not None:
         series[f"noisy_groups {name}"] = [facts["noisy_group_count"]]
         series[f"group_breakers_open {name}"] = [facts["open_group_count"]]
+    if route.order is not None:
+        series[f"blocked_keys {name}"] = [facts["blocked_keys"]]
+        series[f"blocked_seconds {name}"] = [facts["blocked_for"]]
+        series[f"followers {name}"] = [facts["followers"]]
     return series
 
 

@@ -190,7 +190,7 @@ class Worker:
         for pool in pools:
             pool.cut_short()
         left = max(deadline - loop.time(), 0) + 1.5 * STEP
-        await _until(lambda: all(pool.is_empty for pool in pools), left)
+        await _until(lambda: all(route.is_empty for route in self.routes.values()), left)
         if not self._options.is_alone:  # so that the next owner need not wait for our silence
             await _until(lambda: not self._ownership.holds_locks, STEP / 2)
             await self.peers.flush(STEP / 10)
@@ -220,6 +220,11 @@ class Worker:
 
 def _refuse_one_pool(config: Config, options: Options, *, has_store: bool) -> None:
     for name, route in config.routes.items():
+        if len(options.pools) == 1 and route.order is not None:
+            raise ConfigError(
+                f"route {name} keeps order, so one worker runs both of its pools: "
+                "drop --pool, or leave the route out with --route"
+            )
         if len(options.pools) == 1 and route.needs_one_view and not has_store:
             raise ConfigError(
                 f"route {name} needs one view of its keys, so one worker runs both of its pools: "

@@ -89,6 +89,9 @@ class FairQueue(ReadyQueue):
     def has_stopped_groups(self) -> bool:
         return bool(self._stopped or self._paused)
 
+    def is_stopped(self, name: str | None) -> bool:
+        return name in self._paused or (name in self._groups and self._groups[name].is_stopped)
+
     def noisy_groups(self) -> list[str]:
         groups = [g for g in list(self._groups.values()) if g.backlog_until > self._now]
         return [str(group.name) for group in sorted(groups, key=lambda group: -group.seconds)]
@@ -186,12 +189,16 @@ class FairQueue(ReadyQueue):
             self._decay(0.5 ** ((now - self._decayed_at) / HALF_LIFE))
             self._decayed_at = now
 
-    def take_excess(self, now: float) -> list[tuple[Job, bool]]:
+    def take_excess(self, now: float, only_stopped: bool) -> list[tuple[Job, bool]]:
         """The jobs that should wait in the broker, and whether each one's group is stopped."""
         excess: list[tuple[Job, bool]] = []
         self._review_at = math.inf
+        if only_stopped and not self.has_stopped_groups:
+            return excess
         for group in list(self._long):
             is_stopped = group.is_stopped or group.name in self._paused
+            if only_stopped and not is_stopped:
+                continue
             keep = self._share(group, is_stopped)
             if group.name is None or len(group.runs) <= keep:
                 del self._long[group]
@@ -311,4 +318,5 @@ class FairQueue(ReadyQueue):
             is_recent = group.seconds > HALF_LIFE / 10 or group.backlog_until > self._now
             if not (is_known or is_recent):
                 self._stopped -= group.is_stopped
+                self._long.pop(group, None)
                 del self._groups[name]

@@ -173,9 +173,9 @@ class Scheduler:
             again += [run.again(jobs) for jobs in (run.jobs[:half], run.jobs[half:]) if jobs]
         self._ready.put_first(again)
 
-    def take_excess(self, now: float) -> list[tuple[Job, bool]]:
+    def take_excess(self, now: float, *, only_stopped: bool = False) -> list[tuple[Job, bool]]:
         """Jobs that should wait in an overflow queue, and whether each one's group is stopped."""
-        excess = [] if self.groups is None else self.groups.take_excess(now)
+        excess = [] if self.groups is None else self.groups.take_excess(now, only_stopped)
         self.forget([job for job, _ in excess])
         return excess
 
