@@ -30,6 +30,7 @@ class Work(Protocol):
     claim: Claim | None
     delivery: Delivery
     envelope: Envelope | None
+    overflow: int | None
 
     def open(self) -> Envelope: ...
 
@@ -54,6 +55,7 @@ class Meter:
         self.outcomes: Counter[Outcome] = Counter()
         self.parked: Counter[Reason] = Counter()
         self.waits = Histogram(SECONDS)
+        self.overflow_waits = Histogram(SECONDS)  # or a flood would hide how the others fare
         self.durations = Histogram(SECONDS)
         self.batch_sizes = Histogram(SIZES) if batch else None
         self.repeats = Repeats()
@@ -127,7 +129,8 @@ class Meter:
         self.repeats.watch(key, ended, weight)
         thinning = min(weight, WAITS_THINNED)  # reading a wait costs as much as a whole message
         if random() * thinning < 1:
-            self.waits.add(self._wait(job, began), weight * thinning)
+            waits = self.waits if job.overflow is None else self.overflow_waits
+            waits.add(self._wait(job, began), weight * thinning)
 
     def _wait(self, job: Work, began: float) -> float:
         """Never less than the wait in this worker, whatever the producer's clock says."""

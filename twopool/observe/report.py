@@ -24,6 +24,9 @@ METRICS = {
     "repeated_runs": Metric("counter", "Runs of a key that had run within a second. Sampled."),
     "repeated_seconds": Metric("counter", "Handler time spent on repeated runs. Sampled."),
     "wait_seconds": Metric("histogram", "From sent or due to started. Sampled.", bounds=SECONDS),
+    "overflow_wait_seconds": Metric(
+        "histogram", "The wait of messages from an overflow queue. Sampled.", bounds=SECONDS
+    ),
     "handler_seconds": Metric("histogram", "The length of a handler's call.", bounds=SECONDS),
     "batch_size": Metric("histogram", "Messages in a batch.", bounds=SIZES),
     "flushes": Metric("counter", "Flushes of a buffer, by cause.", ("route", "pool", "trigger")),

@@ -70,6 +70,8 @@ def _series(pool: Pool) -> Iterator[tuple[str, list[float]]]:
     yield f"repeated_runs {labels}", [meter.repeats.runs]
     yield f"repeated_seconds {labels}", [meter.repeats.seconds]
     yield f"wait_seconds {labels}", meter.waits.read()
+    if spec.route.group or spec.route.order:
+        yield f"overflow_wait_seconds {labels}", meter.overflow_waits.read()
     yield f"handler_seconds {labels}", meter.durations.read()
     if meter.batch_sizes is not None:
         yield f"batch_size {labels}", meter.batch_sizes.read()
