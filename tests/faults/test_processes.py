@@ -291,6 +291,16 @@ def test_a_lifespan_that_fails_at_the_start_ends_the_worker(rig, write):
     assert worker.output.endswith("Error: the lifespan failed: ConnectionError: no database\n")
 
 
+@pytest.mark.parametrize("processes", ["0", "1"])
+def test_a_lifespan_that_fails_at_the_stop_fails_the_worker(rig, write, processes):
+    write("fragile.py", LIFESPAN)
+    os.mkdir("lifespans")  # where it would write
+    rig.configure()
+    worker = rig.worker("--processes", processes, app="fragile:app")
+    assert worker.stop() == 1
+    assert "IsADirectoryError" in worker.output
+
+
 def test_an_import_that_ends_its_process_is_one_line(spawn, write):
     write("doomed.py", "import os; os._exit(70)")
     status, line = one_line(spawn("run", "doomed:app"))

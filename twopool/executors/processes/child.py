@@ -30,6 +30,7 @@ from twopool.policy.retry import describe
 log = logging.getLogger("twopool.worker")
 
 LOWER_PRIORITY = 10  # the secondary pool's niceness, above the worker's
+FAILED_TO_LEAVE = 96  # the exit status after a lifespan that failed on its way out
 OUT_OF_MEMORY = 97  # the exit status after a run that passed `max_memory`
 ABOUT_TO_BE_KILLED = signal.SIGXCPU  # sent only to a process that traces
 
@@ -89,9 +90,11 @@ class Child:
             if not isinstance(error, TwopoolError):
                 log.error("the lifespan failed", exc_info=error)
                 error = TwopoolError(f"the lifespan failed: {describe(error)}")
+            elif has_started:
+                log.error("the lifespan failed: %s", error)
             if not has_started:
                 sock.sendall(frame("failed", str(error), error.exit_status))
-            fork_server.end(1)
+            fork_server.end(FAILED_TO_LEAVE if has_started else 1)
         return self._stopped.done() and self._stopped.result()
 
     async def _work(self, sock: socket.socket, state: object) -> None:

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from twopool.errors import TwopoolError
 from twopool.executors import hooks
 from twopool.executors.base import KEY_SLOTS, Listener, ParkFacts, RunnerId
 from twopool.executors.packing import BODY, Packed
+from twopool.executors.processes.child import FAILED_TO_LEAVE
 from twopool.executors.processes.executor import ProcessExecutor
 from twopool.executors.processes.launcher import Description, Launcher
 from twopool.executors.processes.pool import ProcessPool
@@ -66,8 +68,8 @@ class ProcessExecutors:
                 if failure := next((p.failure for p in self._shared.values() if p.failure), None):
                     raise failure
                 await asyncio.sleep(0.005)
-        except BaseException:
-            await self.__aexit__()
+        except BaseException as error:
+            await self.__aexit__(type(error))
             raise
         self._patience = START_WAIT + 3 * (time.monotonic() - self._launcher.began)
         for shared in self._shared.values():
@@ -75,9 +77,11 @@ class ProcessExecutors:
         if why := self._launcher.unforkable:
             log.debug("the application's import %s, so each handler process imports it anew", why)
 
-    async def __aexit__(self, *_: Any) -> None:
+    async def __aexit__(self, error: object, *_: Any) -> None:
         self._ticking.cancel()
-        await asyncio.gather(*(pool.close() for pool in self._pools()))
+        statuses = await asyncio.gather(*(pool.close() for pool in self._pools()))
+        if error is None and FAILED_TO_LEAVE in itertools.chain(*statuses):
+            raise TwopoolError("the lifespan failed as the worker stopped")
 
     def open(self, runner: RunnerId, slots: int, listener: Listener) -> ProcessExecutor:
         route = self._application.config.routes[runner.route]

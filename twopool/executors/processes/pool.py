@@ -91,15 +91,17 @@ class ProcessPool:
             self._starting.add(task := asyncio.create_task(self._add()))
             task.add_done_callback(self._starting.discard)
 
-    async def close(self) -> None:
+    async def close(self) -> list[int | None]:
+        """Returns the exit status of each process."""
         self._is_closed = True
         self._deaths.flush()
         if self._starting:
             await asyncio.wait(self._starting)
         for process in self.processes:
             process.stop(is_final=True)
-        if self.processes:
-            await asyncio.wait([process.forked.ended for process in self.processes])
+        if endings := [process.forked.ended for process in self.processes]:
+            await asyncio.wait(endings)
+        return [ended.result() for ended in endings]
 
     async def _add(self) -> None:
         try:
