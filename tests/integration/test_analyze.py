@@ -1,5 +1,6 @@
 """`twopool analyze`, listening to a real broker."""
 
+import itertools
 import json
 import signal
 from pathlib import Path
@@ -56,6 +57,21 @@ def test_it_measures_a_route_and_its_binds_and_takes_nothing(write, client, node
     assert "secret" not in Path("trace").read_text()
     again = json.loads(twopool("analyze", "--from", "trace", "--cost", "50ms", "--json").stdout)
     assert again == report | {"hottest": [hot | {"key": None} for hot in report["hottest"]]}
+
+
+@pytest.mark.parametrize(
+    ("subject", "keys"), [(["tasks"], 4), (["--exchange", "shop", "--key", "tasks"], 2)]
+)
+def test_two_tasks_and_two_groups_are_not_duplicates(write, client, listen, subject, keys):
+    route = 'format = "celery"\ngroup = { key = "header:tenant" }'
+    write("twopool.toml", f'namespace = "shop"\n[routes.tasks]\n{route}')
+    declare()
+    analysis = listen(*subject, "--json")
+    for task, tenant in [*itertools.product(["remind", "bill"], "ab")] * 2:
+        client.publish("shop", "tasks", [[1], {}, None], headers={"task": task, "tenant": tenant})
+    report = report_of(analysis)
+    assert report["duplicate_share"] == 1 - keys / 8
+    assert all("remind" in hot["key"] or "bill" in hot["key"] for hot in report["hottest"])
 
 
 def test_hot_keys_of_any_exchange_are_shown_and_not_obeyed(client, listen):

@@ -11,7 +11,7 @@ from twopool.analyze.tap import Tap, refuse_if_it_diverts
 from twopool.analyze.trace import Heading, Trace
 from twopool.broker.management import Management, NoManagement
 from twopool.broker.rabbit import Rabbit
-from twopool.config import Bind, Config, Kind, Settings
+from twopool.config import Bind, Config, Kind, Route, Settings
 from twopool.errors import BrokerError
 from twopool.headers import QueueRole
 from twopool.operate.live import Progress
@@ -20,8 +20,11 @@ from twopool.topology.names import Names
 
 @dataclass(frozen=True)
 class Subject:
+    """What to listen to. Of a bare exchange, no settings are known."""
+
     binds: Sequence[Bind]
     heading: Heading
+    settings: Route | None = None
 
     @classmethod
     def route(cls, config: Config, name: str, kind: Kind | None, by: Sequence[str]) -> Self:
@@ -30,7 +33,7 @@ class Subject:
         kind = kind or (route.kind if "kind" in route.model_fields_set else None)
         by = by or (route.dedup.key if route.dedup else ())
         own = Bind(exchange=names.exchange, key=names.key(name, QueueRole.PRIMARY))
-        return cls([own, *route.bind], _heading(f"route {name}", name, kind, by))
+        return cls([own, *route.bind], _heading(f"route {name}", name, kind, by), route)
 
     @classmethod
     def exchange(cls, bind: Bind, kind: Kind | None, by: Sequence[str]) -> Self:
@@ -55,7 +58,7 @@ async def capture(
             if not await session.has_exchange(bind.exchange):
                 raise BrokerError(f"there is no exchange {bind.exchange!r} to listen to")
         await asyncio.to_thread(_check, Management.of(settings), subject.binds, progress)
-        tap = Tap(session, Recorder(subject.heading), progress)
+        tap = Tap(session, Recorder(subject.heading, subject.settings), progress)
         if stop is None:
             asyncio.get_running_loop().add_signal_handler(signal.SIGINT, tap.stop.set)
         else:

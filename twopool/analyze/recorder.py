@@ -2,13 +2,18 @@
 
 import os
 import random
+from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
 from twopool.analyze.trace import MOST_MESSAGES, NO_KEY, Heading, Trace
+from twopool.celery_format.calls import read_call
+from twopool.config import Route
 from twopool.envelope import Envelope, is_plain
-from twopool.message import Message
+from twopool.errors import InvalidBody
+from twopool.message import Message, raw_properties
 from twopool.operate.messages.message import readable
+from twopool.pipeline.labels import label_reader
 from twopool.policy.keys import key_reader, source_reader
 from twopool.wire.frames import Delivery
 
@@ -17,7 +22,11 @@ LONGEST_LABEL = 60
 
 
 class Recorder:
-    def __init__(self, heading: Heading) -> None:
+    """As in a worker, messages of two groups, or calls of two tasks, are never duplicates."""
+
+    def __init__(self, heading: Heading, route: Route | None = None) -> None:
+        self._route = route
+        self._read_group = label_reader(route.group.key) if route and route.group else None
         self._trace = Trace(heading)
         self._read_key = key_reader(heading.key_kind, heading.by)
         self._parts = list(map(source_reader, heading.key))
@@ -34,6 +43,8 @@ class Recorder:
             message = Message(delivery, None if is_plain(delivery) else Envelope.open(delivery))
             key = NO_KEY
             if (digest := self._read_key(message)) is not None:
+                if scope := self._scope(message):
+                    digest += repr(scope).encode()
                 key = int.from_bytes(blake2b(digest, key=self._salt, digest_size=8).digest())
                 self._sample(key, message)
             trace.add(time, key, len(message.body))
@@ -44,6 +55,15 @@ class Recorder:
         trace.heading.messages = len(trace)
         trace.labels = dict(self._samples.values())
         return trace
+
+    def _scope(self, message: Message[Any]) -> list[str]:
+        """Its group and its task, where it has them."""
+        names = [self._read_group(message)] if self._read_group else []
+        route = self._route
+        if route.format == "celery" if route else b"task" in raw_properties(message):
+            with suppress(InvalidBody):
+                names.append(read_call(message).name)
+        return [name for name in names if name is not None]
 
     def _sample(self, key: int, message: Message[Any]) -> None:
         """A reservoir: every message has the same chance that its key is named."""
@@ -57,5 +77,5 @@ class Recorder:
             values: list[object] = [message.key]
         else:
             values = [part(message) for part in self._parts]
-        label = " ".join(str(readable(value)) for value in values)
+        label = " ".join(str(readable(value)) for value in (*self._scope(message), *values))
         return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 3] + "..."
