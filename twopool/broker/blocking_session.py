@@ -17,6 +17,7 @@ from twopool.broker.handshake import LoggedIn, log_in_to_any
 from twopool.broker.send_queue import PAUSE
 from twopool.config import describe
 from twopool.errors import AccessRefused, Unavailable
+from twopool.log_limit import LogLimit
 
 DOUBTED_AFTER = 1  # seconds of silence, after which the broker is asked for a sign of life
 LONGEST_SILENCE = 20  # while messages are in flight, which a new connection could duplicate
@@ -36,7 +37,7 @@ class BlockingSession:
         self._login: Future[LoggedIn] | None = None
         self._retry_at = -math.inf
         self._pause = PAUSE / 2
-        self._logged = ""
+        self._faults = LogLimit(log)
 
     def exchange(self) -> None:
         if connection := self.connection:
@@ -58,13 +59,12 @@ class BlockingSession:
             raise
         except Unavailable as fault:
             self._retry_at, self._pause = time.monotonic() + self._pause, min(self._pause * 2, 1)
-            if self._logged != str(fault):
-                self._logged = str(fault)
-                log.warning("cannot publish, and will keep trying: %s", fault)
+            self._faults.warning(f"cannot publish, and will keep trying: {fault}")
             raise
-        if self._logged:
+        if self._retry_at > -math.inf:
             log.info("reconnected to %s (%s)", describe(self.connection.url), self._name)
-        self._pause, self._logged = PAUSE / 2, ""
+            self._faults.flush()
+        self._retry_at, self._pause = -math.inf, PAUSE / 2
 
     def is_alive(self, confirms: Confirms | None) -> bool:
         """False while in doubt: a firewall can drop an idle connection and tell neither end."""
