@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.support.runs import most_at_once
 from twopool import App, Config, ConfigError
 from twopool.testing import Harness
 
@@ -29,14 +30,6 @@ def send(harness, customer, count=1, **fields):
 
 def runs_of(harness, *customers):
     return [run for run in harness.runs if run.messages[0].group in customers]
-
-
-def most_at_once(runs):
-    changes = sorted([(run.at, 1) for run in runs] + [(run.ended, -1) for run in runs])
-    now = most = 0
-    for _, change in changes:
-        most = max(most, now := now + change)
-    return most
 
 
 @pytest.mark.parametrize("pool", ["primary", "secondary"])

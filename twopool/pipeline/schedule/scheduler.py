@@ -114,10 +114,11 @@ class Scheduler:
     def refused(self, asked: int, refusals: list[tuple[Run, Refusal]], now: float) -> None:
         """Of so many runs that asked the fleet's limits, these must wait."""
         for run, refusal in refusals:
+            until = now + max(refusal.wait, _TIMER_SLACK)  # a rounding error must not make it spin
             if refusal.is_for_route:
-                self._limited_until = now + refusal.wait
+                self._limited_until = until
             elif self.groups is not None and run.group is not None:
-                self.groups.block(run.group, now + refusal.wait, refusal.is_open)
+                self.groups.block(run.group, until, refusal.is_open)
         # Many slots must not mean asking for many runs, only to be given one.
         fitting = asked - sum(refusal.is_for_route for _, refusal in refusals)
         self._most_to_ask = 2 * self._most_to_ask if fitting == asked else fitting + 1.0
