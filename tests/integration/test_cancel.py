@@ -115,3 +115,19 @@ async def test_it_raises_where_it_could_not_last(client, store, monkeypatch):
     monkeypatch.delenv("TWOPOOL_DEDUP_URL")
     with pytest.raises(ConfigError, match="TWOPOOL_DEDUP_URL"):
         Publisher("shop").cancel_sync("emails", "1")
+
+
+async def test_cancelling_the_retry_of_an_ordered_key_lets_the_key_go_on(client, store):
+    app, ran = shop(orders={"order": {"key": "json:order"}, "retry": {"first": "250ms"}}), []
+
+    @app.handler("orders")
+    async def apply(message):
+        ran.append(message.data["step"])
+        if message.data["step"] == "fails":
+            await app.cancel("orders", message.message_id)
+            raise ConnectionError
+
+    async with running(app) as worker:
+        await app.publish_many("orders", [{"order": 7, "step": s} for s in ("fails", "follows")])
+        await soon(lambda: len(ran) == 2, timeout=20)
+        assert (ran, cancelled(worker, "orders")) == (["fails", "follows"], 1)

@@ -3,14 +3,19 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import socket
+
+import pytest
 
 from tests.integration.operating import twopool
 from tests.support import eventually, soon
 from tests.support.embedded import Runs, running, shop
 from tests.support.operator import operator
 from tests.support.waiting import PATIENCE
+from twopool import ConfigError
+from twopool.operate.pauses import pause, resume
 from twopool.operate.status import read_status
 
 HANDLERS = """
@@ -87,3 +92,27 @@ async def test_status_names_the_owner_a_noisy_group_and_a_groups_breaker(client)
         text = await lines(live, "noisy groups: bulk", "breakers for groups: down", "1 stand by")
     assert f"route hooks is owned by {socket.gethostname()}:{os.getpid()}" in text
     assert "no consumer" not in text
+
+
+async def test_an_ordered_route_shows_its_blocked_key_and_keeps_it_through_a_pause(client):
+    app, ran = shop(orders={"order": {"key": "json:order"}, "retry": {"first": "5m"}}), []
+
+    @app.handler("orders")
+    async def apply(message):
+        ran.append(message.data["step"])
+        if message.data["step"] == "fails":
+            raise ConnectionError
+
+    async with running(app) as worker, operator(app) as live:
+        await app.publish_many("orders", [{"order": 7, "step": s} for s in ("fails", "follows")])
+        assert re.search(r"blocked keys: 7 for \d", await lines(live, "blocked keys"))
+        with pytest.raises(ConfigError, match="stop and start together"):
+            await pause(live, "orders", pool="secondary")
+        await pause(live, "orders")
+        await soon(lambda: not client.consumers("shop.orders.primary"))
+        await app.publish("orders", {"order": 8, "step": "other"})
+        assert ((await read_status(live)).warnings, worker.unready(), ran) == ([], [], ["fails"])
+        await resume(live, "orders")
+        await soon(lambda: len(ran) == 2)
+        await lines(live, "blocked keys: 7")
+    assert ran == ["fails", "other"]

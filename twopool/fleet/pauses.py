@@ -50,6 +50,11 @@ class PauseRecord:
         route = config.route(self.route)
         if self.pool not in (None, *_POOLS):
             raise ConfigError(f"pool={self.pool!r}: choose 'primary' or 'secondary'")
+        if self.pool is not None and route.order is not None:
+            raise ConfigError(
+                f"route {self.route} has `order`, so its pools stop and start together: "
+                "leave out the pool"
+            )
         if self.group is not None and route.group is None:
             raise ConfigError(f"route {self.route} has no `group`, so it cannot pause one")
         if self.group is not None and not 0 < len(raw_text(self.group)) <= LONGEST_TEXT:

@@ -59,8 +59,9 @@ async def resume(
 ) -> Resumed:
     """Without a pool, both are resumed. A group's pause is lifted only by naming the group."""
     async with _changing(live) as pauses:
-        if not any((each.route, each.group) == (route, group) for each in pauses.stored):
-            PauseRecord(route, pool, group).check(live.config)  # or it may have left the file
+        # A pause that exists can be lifted, whatever the file says by now.
+        if not any(each.scope == (route, pool or each.pool, group) for each in pauses.stored):
+            PauseRecord(route, pool, group).check(live.config)
         lifted = await pauses.lift(route, pool, group)
         return Resumed(lifted, [each for each in pauses.in_force if each.route == route])
 
