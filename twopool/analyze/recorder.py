@@ -13,8 +13,8 @@ from twopool.envelope import Envelope, is_plain
 from twopool.errors import InvalidBody
 from twopool.message import Message, raw_properties
 from twopool.operate.messages.message import readable
-from twopool.pipeline.labels import label_reader
 from twopool.policy.keys import key_reader, source_reader
+from twopool.policy.labels import label_reader
 from twopool.wire.frames import Delivery
 
 SAMPLES = 2000  # a key that has one message in 200 is all but certain to be among them

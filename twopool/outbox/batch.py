@@ -12,8 +12,7 @@ from twopool.errors import BrokerError, OutcomeUnknown, Rejected, Unroutable
 from twopool.headers import QueueRole
 from twopool.message import Message
 from twopool.outbox.rows import Row, State
-from twopool.policy.key_values import key_bytes
-from twopool.policy.keys import source_reader
+from twopool.policy.labels import label_reader
 from twopool.publisher import stand_in
 from twopool.publisher.bulk import AnySender
 from twopool.topology.names import Names
@@ -42,7 +41,7 @@ class BatchSender:
         self._sender = sender
         self._namespace = config.namespace if config else ""
         self._order_keys = {
-            name: [source_reader(source) for source in route.order.key]
+            name: label_reader(route.order.key)
             for name, route in (config.routes if config else {}).items()
             if route.order
         }
@@ -86,10 +85,8 @@ class BatchSender:
             return None
         delivery = row.delivery(self._names(row))
         message: Message = Message(delivery, Envelope.open(delivery))
-        try:
-            return row.route, *(key_bytes(read(message)) for read in self._order_keys[row.route])
-        except Exception:  # as in a worker, it is a sequence of its own
-            return None
+        key = self._order_keys[row.route](message)
+        return None if key is None else (row.route, key)
 
     async def _send_wave(self, rows: list[Row], outcomes: Outcomes) -> None:
         missing = await self._missing_queues(rows, outcomes)

@@ -13,12 +13,12 @@ from twopool.log_limit import LogLimit
 from twopool.loop_budget import LoopBudget
 from twopool.pipeline.consume import Repair
 from twopool.pipeline.job import Job
-from twopool.pipeline.labels import Reader, label_reader
 from twopool.pipeline.quarantine import Quarantine
 from twopool.pipeline.settle import Settler
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import dedup, ladder
 from twopool.policy.admission import admit, with_absolute_times
+from twopool.policy.labels import Reader, label_reader
 from twopool.policy.moves import Move, Outcome, has_expired
 
 log = logging.getLogger("twopool.worker")

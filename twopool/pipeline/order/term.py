@@ -15,13 +15,13 @@ from twopool.errors import Unavailable
 from twopool.headers import QueueRole
 from twopool.pipeline.consume import Consumer
 from twopool.pipeline.job import Job
-from twopool.pipeline.labels import label_reader
 from twopool.pipeline.order.journal import Entry, Journal, new_generation
 from twopool.pipeline.order.pool import PREFETCH, OrderedPool
 from twopool.pipeline.order.readers import Reader
 from twopool.pipeline.schedule.followers import CROWDED, Placement
 from twopool.pipeline.schedule.order import Sequencer
 from twopool.policy import moves
+from twopool.policy.labels import label_reader
 from twopool.policy.moves import Move
 from twopool.wire.tables import raw_text
 
