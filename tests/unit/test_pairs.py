@@ -146,3 +146,51 @@ def test_a_pair_works_or_is_refused_with_the_reason(pair):
             app_with(pair, None)
     else:
         check(pair)
+
+
+def succeeded(harness):
+    return [each["id"] for run in harness.runs if run.succeeded for each in fields(run)]
+
+
+async def rest(*ids):
+    await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("cancels", ["a", "b", "c", "ab", "abc"])
+def test_folded_duplicates_run_unless_all_are_cancelled(cancels):
+    with Harness(app_with(["folding", "buffer"], rest)) as harness:
+        for id in "abc":
+            harness.publish("work", call(1), delay=5, message_id=id)
+        for id in cancels:
+            harness.cancel("work", id)
+        harness.drain()
+        assert succeeded(harness) == ([] if cancels == "abc" else [1])
+
+
+def test_a_cancel_reaches_a_keys_retry_and_its_scheduled_follower():
+    with Harness(app_with(["order"], rest)) as harness:
+        harness.fail("work", times=8)
+        failing = harness.publish("work", call(0))
+        follower = harness.publish("work", call(12), delay=0.2)
+        harness.advance(4)
+        harness.publish("work", call(24))
+        harness.cancel("work", follower)
+        harness.cancel("work", failing)
+        harness.advance(30)
+        assert succeeded(harness) == [24]
+
+
+@pytest.mark.parametrize("other", ["folding", "batch", "limit", "group breaker"])
+def test_a_group_that_is_paused_in_the_secondary_pool_still_runs_fresh_messages(other):
+    with Harness(app_with(["group pause", other], rest)) as harness:
+        harness.pause("work", group="big", pool="secondary")
+        harness.fail("work")
+        harness.publish("work", call(1))
+        harness.publish("work", call(2), delay=1)
+        harness.advance(3)
+        harness.publish_many("work", [call(3), call(4)])
+        harness.advance(3)
+        assert sorted(succeeded(harness)) == [3, 4]
+        harness.resume("work", group="big")
+        harness.drain()
+        assert sorted(succeeded(harness)) == [1, 2, 3, 4]

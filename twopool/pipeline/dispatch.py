@@ -18,7 +18,7 @@ class CancelLookup(Protocol):
     def is_needed(self) -> bool: ...
 
     async def mark(self, jobs: list[Job]) -> None:
-        """Set `is_cancelled` on each, or else pause the pool."""
+        """Set `cancelled` on each, or else pause the pool."""
 
 
 class Dispatcher:

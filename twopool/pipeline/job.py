@@ -9,10 +9,13 @@ from twopool.envelope import Envelope
 from twopool.executors.packing import Packed, pack
 from twopool.headers import Headers, QueueRole
 from twopool.message import Message, about
+from twopool.policy.cancels import Sending, sending_of
 from twopool.policy.dedup import Claim, Stamp, Ticket
 from twopool.policy.limits import Grant
 from twopool.policy.retry import Failure
 from twopool.wire.frames import Delivery
+
+MOST_SENDINGS = 100  # that a job remembers; one that stands for more cannot be cancelled
 
 
 class Token:
@@ -36,7 +39,8 @@ class Job:
     overflow: int | None = None  # the number of the overflow queue that it came from
     sequence: Any = None  # its key on an ordered route, while it is that key's current job
     copies = 1
-    is_cancelled = False
+    cancelled = 0  # of those copies
+    _sendings: list[Sending] | None = None
 
     def __init__(self, delivery: Delivery, source: Subscription, role: QueueRole, now: float):
         self.delivery = delivery
@@ -90,10 +94,17 @@ class Job:
     def batch_limit(self) -> int | None:
         return None if self.envelope is None else self.envelope.headers.batch
 
+    @property
+    def sendings(self) -> list[Sending]:
+        """Its own, and in the secondary pool those of the duplicates that it stands for."""
+        return self._sendings or [sending_of(self.open())]
+
     def absorb(self, other: "Job") -> None:
         """Fold a duplicate into this job's place in the queue. `other` is left as the loser."""
         assert self.claim is not None
         assert other.claim is not None
+        if self.role is not QueueRole.PRIMARY and self.copies + other.copies <= MOST_SENDINGS:
+            self._sendings = self.sendings + other.sendings
         if self.claim.absorb(other.claim):
             self.delivery, other.delivery = other.delivery, self.delivery
             self.envelope, other.envelope = other.envelope, self.envelope

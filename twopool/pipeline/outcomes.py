@@ -36,8 +36,7 @@ class Outcomes:
         unwanted = [job for job in opened if moves.has_expired(job.open().headers, now)]
         for job in unwanted:
             self._settler.move(job, moves.park(job.headers, Reason.EXPIRED, now))
-        # One that others have folded into stands for them too.
-        if cancelled := [job for job in opened if job.is_cancelled and job.copies == 1]:
+        if cancelled := [job for job in opened if job.cancelled == job.copies]:
             cancelled = [job for job in cancelled if job not in unwanted]
             self._settler.cancelled(cancelled)
             unwanted += cancelled

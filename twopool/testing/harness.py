@@ -27,6 +27,7 @@ from twopool.message import Message
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool
 from twopool.policy import ladder
+from twopool.policy.cancels import sending_of
 from twopool.publisher import Options
 from twopool.publisher.cancel import MessageId
 from twopool.publisher.stand_in import standing_in
@@ -41,7 +42,6 @@ from twopool.topology.names import STOPPED, Names, journal
 from twopool.wire import tables
 from twopool.wire.properties import Properties
 from twopool.worker import worker
-from twopool.worker.cancelling import is_cancelled
 
 T = TypeVar("T")
 
@@ -278,8 +278,8 @@ class Harness:
             cancelling.routes.add(route)
 
     def _is_cancelled(self, route: str, message: Message[Any]) -> bool:
-        message_id = message.envelope.properties.fields.get("message_id", b"")
-        return is_cancelled(message.envelope, self._cancels.time(route, message_id))
+        sending = sending_of(message.envelope)
+        return sending.is_cancelled(self._cancels.time(route, sending.message_id))
 
     def _call(self, work: Callable[[], Awaitable[T]]) -> T:
         result = self._driver.call(work)

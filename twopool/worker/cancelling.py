@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from contextlib import suppress
 
 from twopool.broker.port import Admin, Exchange
 from twopool.clock import Clock
-from twopool.envelope import Envelope
 from twopool.errors import BrokerError
 from twopool.fleet.cancels import ASK_EVERY, TRUSTED_FOR, CancelReader
 from twopool.fleet.store import StoreDown
@@ -18,11 +18,6 @@ from twopool.topology.declare import if_permitted
 from twopool.topology.names import Names
 
 log = logging.getLogger("twopool.worker")
-
-
-def is_cancelled(envelope: Envelope, cancelled_at: int | None) -> bool:
-    """An id may be used again: a cancel does not reach what was sent after it."""
-    return cancelled_at is not None and (envelope.headers.sent or 0) <= cancelled_at
 
 
 class Cancelling:
@@ -101,12 +96,14 @@ class _Lookup:
         return self._cancelling.may_have_cancels(self._route)
 
     async def mark(self, jobs: list[Job]) -> None:
-        opened = [job.open() for job in jobs]
-        ids = [envelope.properties.fields.get("message_id", b"") for envelope in opened]
+        asked = [(job, sending) for job in jobs for sending in job.sendings]
+        ids = [sending.message_id for _, sending in asked]
         try:
             times = await self._cancelling.store.times(self._route, ids)
         except StoreDown as fault:
             self._cancelling.lost_store(fault)
         else:
-            for job, envelope, at in zip(jobs, opened, times, strict=True):
-                job.is_cancelled = is_cancelled(envelope, at)
+            answers = zip(asked, times, strict=True)
+            counts = Counter(job for (job, sending), at in answers if sending.is_cancelled(at))
+            for job in jobs:
+                job.cancelled = counts[job]

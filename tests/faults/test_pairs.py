@@ -1,0 +1,43 @@
+"""Pairs of features that need real processes, or an operator's commands."""
+
+import json
+
+from tests.faults.rig import open_gate, queue
+from tests.faults.test_fleet import most_at_once
+from tests.support import eventually
+
+GROUPED = '[routes.work]\ngroup = { key = "json:customer", concurrency = 2 }\n'
+
+
+def test_caps_and_order_hold_when_each_run_has_a_process_that_may_die(rig, ledger):
+    rest = 'executor = "process"\nlimit = { concurrency = 3 }\norder = { key = "json:order" }'
+    rig.configure(GROUPED + rest)
+    rig.start().wait_for("ready")
+    crashes = rig.send(customer=0, order=0, do="crash")
+    orders = [{"customer": n % 2, "order": n % 6, "fail": n % 5 == 0} for n in range(30)]
+    rig.send_all([each | {"sleep": 0.05} for each in orders])
+    rig.settle()
+    assert (ledger.out_of_order(), list(ledger.parked)) == ({}, [crashes])
+    assert most_at_once(ledger.done()) <= 3
+    for group in "01":
+        assert most_at_once([run for run in ledger.done() if run.group == group]) <= 2
+
+
+def test_a_paused_groups_replay_waits_where_status_and_export_know_of_it(rig, ledger, cli):
+    rig.configure(GROUPED)
+    (worker := rig.start()).wait_for("ready")
+    failed = rig.send(customer="c9", fail_until="mended")
+    eventually(lambda: rig.client.count(queue("parked")) == 1)
+    open_gate("mended")
+    assert cli("pause", "work", "--group", "c9").returncode == 0
+    worker.wait_for("paused")
+    assert cli("parked", "replay", "work", "--group", "c9").returncode == 0
+    rig.send_all([{"customer": "c9"}] * 9)
+    eventually(lambda: rig.client.count(queue("secondary", "work:stopped")) == 10)
+    assert json.loads(cli("status", "--json").stdout)["overflow"] == {"work": 10}
+    exported = {each["name"] for each in json.loads(cli("export").stdout)["queues"]}
+    assert {queue("secondary", "work:stopped"), queue("primary", "work:overflow-7")} < exported
+
+    assert cli("resume", "work", "--group", "c9").returncode == 0
+    rig.settle()
+    assert ledger.handled([failed])

@@ -1,0 +1,20 @@
+"""Which messages a cancel reaches."""
+
+from typing import NamedTuple
+
+from twopool.envelope import Envelope
+
+
+class Sending(NamedTuple):
+    """What a cancel knows a message by."""
+
+    message_id: bytes
+    sent_ms: int
+
+    def is_cancelled(self, cancelled_at: int | None) -> bool:
+        """An id may be used again: a cancel does not reach what was sent after it."""
+        return cancelled_at is not None and self.sent_ms <= cancelled_at
+
+
+def sending_of(envelope: Envelope) -> Sending:
+    return Sending(envelope.properties.fields.get("message_id", b""), envelope.headers.sent or 0)
