@@ -51,6 +51,7 @@ class Status:
     not_checked: str | None
     overflow: dict[str, int] = field(default_factory=dict)  # of the routes with such queues
     secondary_overflow: dict[str, int] = field(default_factory=dict)  # that pool's part of it
+    ladder_is_held: bool = False  # a command is reading it, so its count is too low
     notes: list[Notice] = field(default_factory=list)  # pauses, owners, noisy groups, blocked keys
     pauses: list[PauseRecord] = field(default_factory=list)
     workers: list[WorkerReport] = field(default_factory=list)
@@ -107,6 +108,7 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
             for route, queues in aside.items()
         },
         notes=[*(Notice(describe_pause(p, now), p.route) for p in pauses), *notes_from(workers)],
+        ladder_is_held=any(found[level].consumers for level in levels),
         pauses=pauses,
         workers=workers,
     )
