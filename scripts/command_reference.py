@@ -7,21 +7,27 @@ import click
 
 from twopool.cli.main import main
 
-PAGE = Path(__file__).parents[1] / "docs" / "reference" / "commands.md"
+FOLDER = Path(__file__).parents[1] / "docs" / "reference"
+MESSAGE_COMMANDS = ("publish", "parked", "waiting")
 HEAD = """\
-# Commands
+# {title}
 
 <!-- Written by `python -m scripts.command_reference`. Change the commands' help, not this page. -->
 
 This is what each command prints for `--help`. For shell completion, see
 [configuration](configuration.md#editors-and-shells).
+{rest}
 """
 
 
-def sections(command: click.Command, name: str, parent: click.Context | None) -> Iterator[str]:
+def sections(
+    command: click.Command, name: str, parent: click.Context | None
+) -> Iterator[tuple[str, str]]:
+    """The command and each below it: its whole name, and its section of a page."""
     settings = command.context_settings | {"terminal_width": 100}
     context = click.Context(command, parent, name, **settings)
-    yield f"\n## {context.command_path}\n\n```text\n{command.get_help(context)}\n```\n"
+    path = context.command_path
+    yield path, f"\n## {path}\n\n```text\n{command.get_help(context)}\n```\n"
     if isinstance(command, click.Group):
         for child_name in command.list_commands(context):
             _, child, _ = command.resolve_command(context, [child_name])
@@ -29,9 +35,22 @@ def sections(command: click.Command, name: str, parent: click.Context | None) ->
             yield from sections(child, child_name, context)
 
 
-def reference() -> str:
-    return HEAD + "".join(sections(main, "twopool", None))
+def pages() -> dict[Path, str]:
+    general = HEAD.format(
+        title="Commands",
+        rest="`publish`, `parked` and `waiting` have [a page of their own](message-commands.md).",
+    )
+    for_messages = HEAD.format(
+        title="Commands for messages", rest="The other commands are [here](commands.md)."
+    )
+    for path, section in sections(main, "twopool", None):
+        if path.removeprefix("twopool ").startswith(MESSAGE_COMMANDS):
+            for_messages += section
+        else:
+            general += section
+    return {FOLDER / "commands.md": general, FOLDER / "message-commands.md": for_messages}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference())
+    for page, text in pages().items():
+        page.write_text(text)

@@ -86,6 +86,12 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
+def test_the_index_lists_every_page():
+    index = (DOCS / "README.md").read_text()
+    pages = {str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md")}
+    assert {page for page in pages if f"]({page})" not in index} == {"README.md"}
+
+
 def test_the_quick_start_does_what_it_says(client, cli, spawn):
     page = DOCS / "guides" / "quickstart.md"
     for words in commands(page):

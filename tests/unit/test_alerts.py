@@ -29,4 +29,4 @@ def test_the_rules_use_only_metrics_that_exist():
 
 
 def test_the_manual_lists_every_metric():
-    assert named_in(ROOT / "docs/guides/observability.md") == METRICS.keys()
+    assert named_in(ROOT / "docs/reference/metrics.md") == METRICS.keys()

@@ -102,7 +102,8 @@ def test_the_schema_takes_real_files_and_refuses_typos():
 
 
 def test_the_manual_lists_every_route_setting():
-    for key, value in Route(breaker={}, buffer={}, dedup={}):
+    route = Route(breaker={}, buffer={}, dedup={}, group={}, limit={"concurrency": 1})
+    for key, value in route:
         for name in [f"{key}.{inner}" for inner in getattr(type(value), "model_fields", ())] or [
             key
         ]:

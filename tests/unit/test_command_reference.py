@@ -1,5 +1,6 @@
-from scripts.command_reference import PAGE, reference
+from scripts.command_reference import pages
 
 
 def test_the_command_reference_is_current():
-    assert PAGE.read_text() == reference(), "run `python -m scripts.command_reference`"
+    for page, text in pages().items():
+        assert page.read_text() == text, "run `python -m scripts.command_reference`"
