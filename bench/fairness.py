@@ -79,9 +79,11 @@ def _most_in_a_second(runs: list[tuple[int, int]]) -> int:
     return max(bisect_left(starts, start + 10**9) - index for index, start in enumerate(starts))
 
 
-def caps(trial: Trial, customers: int, seconds: float = 3) -> Figures:
-    """The highest that the handlers of all workers saw."""
-    trial.fill(trial.capture(Letter("logged")), 2000, range(customers))
+def caps(trial: Trial, seconds: float = 3.5) -> Figures:
+    """The highest that all workers' handlers saw, as three groups compete and one then goes on."""
+    logged = trial.capture(Letter("logged"))
+    trial.fill(logged, 180, range(3))
+    trial.fill(logged, 400)
     trial.start_worker()
     trial.expect("the first run", lambda: trial.done)
     trial.within(seconds, lambda: False)
@@ -94,7 +96,6 @@ def caps(trial: Trial, customers: int, seconds: float = 3) -> Figures:
         "group_at_once": max(map(_most_at_once, groups.values())),
         "a_second": _most_in_a_second(every),
         "group_a_second": max(map(_most_in_a_second, groups.values())),
-        "sustained": len(every) / seconds,
     }
 
 

@@ -253,13 +253,13 @@ def _keyed(variant: str, toml: str, **changes: Any) -> Entrant:
     return TWOPOOL.plus(variant, job={"toml": toml}, pace=40_000, **changes)
 
 
-def _capped(name: str, title: str, toml: str, customers: int) -> Scene:
+def _capped(name: str, title: str, toml: str) -> Scene:
     two = ("primary", "primary")
     cast = (_keyed("owner", toml, pools=two), _keyed("redis", toml, pools=two, redis=True))
     return Scene(
         name,
         f"Two workers, {title}",
-        partial(fairness.caps, customers=customers),
+        fairness.caps,
         cast,
         job=_SIXTEEN,
     )
@@ -317,13 +317,11 @@ FAIRNESS = [
         "caps",
         "`limit.concurrency = 7` and `group.concurrency = 3`, on three groups",
         f"limit = {{ concurrency = 7 }}\ngroup = {{ {_BY_CUSTOMER}, concurrency = 3 }}",
-        customers=3,
     ),
     _capped(
         "rates",
         '`limit.rate = "100/s"` and `group.rate = "40/s"`, on three groups',
         f'limit = {{ rate = "100/s" }}\ngroup = {{ {_BY_CUSTOMER}, rate = "40/s" }}',
-        customers=3,
     ),
     Scene(
         "keyed",

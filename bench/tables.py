@@ -15,7 +15,6 @@ LABELS = {  # the first that a scene has is its main figure
     "group_at_once": "of one group",
     "a_second": "most starts in a second",
     "group_a_second": "in one group",
-    "sustained": "runs/s",
     "publishes": "publishes each",
     "parked": "parked",
     "circling": "copies/s afterwards",
