@@ -7,7 +7,6 @@ import sys
 import time
 from contextlib import ExitStack
 from importlib.metadata import version
-from pathlib import Path
 
 import click
 
@@ -15,7 +14,7 @@ from bench import page, results
 from bench.arena import Arena, open_arena
 from bench.entrants import Entrant
 from bench.results import Entry, Results, Standings
-from bench.scenes import GROUPS, SCENES, Scene
+from bench.scenes import BY_DEFAULT, GROUPS, SCENES, Scene
 from bench.tables import table
 from bench.trial import Trial, TrialError
 from twopool.errors import TwopoolError
@@ -32,18 +31,25 @@ PACKAGES = (
     "uvloop",
 )
 QUICK = 0.15
-ENOUGH_ROUNDS = 3
+FULL_ROUNDS = 3
+FAR_BEHIND = 4  # times as slow as the first contestant
 EVERYONE = {entrant.name for scene in SCENES.values() for entrant in scene.cast + scene.extras}
 LISTING = "\b\n" + "\n".join(
     f"{group}: {' '.join(scene.name for scene in scenes)}" for group, scenes in GROUPS.items()
 )
 
 
+def is_far_behind(standings: Standings, name: str) -> bool:
+    """Such a contestant gets one round, since more would not change its place."""
+    first, own = next(iter(standings.values()))["rounds"], standings[name]["rounds"]
+    return bool(own) and "rate" in own[0] and own[0]["rate"] * FAR_BEHIND < first[0]["rate"]
+
+
 def play(arena: Arena, scene: Scene, cast: list[Entrant], rounds: int, scale: float) -> Standings:
     """In turns, so that a slow spell of the machine falls on everyone. A failure disqualifies."""
     standings = {entrant.name: Entry(role=entrant.role, rounds=[]) for entrant in cast}
     for entrant in cast * rounds:
-        if entrant.name not in standings:
+        if entrant.name not in standings or is_far_behind(standings, entrant.name):
             continue
         try:
             with ExitStack() as stack:
@@ -67,8 +73,11 @@ def describe_setting(record: Results) -> None:
     system = f"{platform.system()} on {platform.machine()}, Python {platform.python_version()}"
     record["machine"] = f"{os.cpu_count()} cores for the broker and the contestant; {system}"
     record["packages"] = {name: version(name) for name in PACKAGES}
-    plain = [entrant for entrant in SCENES["drain"].cast if "+" not in entrant.name]
-    record["settings"] = {entrant.name: entrant.settings for entrant in plain}
+    by_module: dict[str, Entrant] = {}
+    for scene in SCENES.values():
+        for entrant in scene.cast + scene.extras:
+            by_module.setdefault(entrant.module, entrant)
+    record["settings"] = {entrant.name: entrant.settings for entrant in by_module.values()}
 
 
 def contestants(context: click.Context, option: click.Parameter, text: str | None) -> list[str]:
@@ -83,41 +92,41 @@ def contestants(context: click.Context, option: click.Parameter, text: str | Non
 @click.option(
     "--only", metavar="A,B", callback=contestants, help="Only these; A+ is A and its variants."
 )
-@click.option("--rounds", type=click.IntRange(min=1), help="Turns for each contestant; 3 if unset.")
-@click.option("--full", is_flag=True, help="Every peer in every scene, not only the fastest.")
+@click.option("--rounds", type=click.IntRange(min=1), help="Turns for each contestant.")
+@click.option("--full", is_flag=True, help="Every scene and every peer, three rounds each.")
 @click.option("--quick", is_flag=True, help="One tiny round, to see that the scenes work.")
-@click.option(
-    "--out", type=click.Path(file_okay=False, exists=True, path_type=Path), help="Save here."
-)
-@click.option("--redraw", is_flag=True, help="Only write the page and chart from saved results.")
+@click.option("--save", is_flag=True, help="Record each scene, and write the tables and the page.")
+@click.option("--redraw", is_flag=True, help="Only write the tables and the page again.")
 def main(
     names: tuple[str, ...],
     only: list[str],
     rounds: int | None,
     full: bool,
     quick: bool,
-    out: Path | None,
+    save: bool,
     redraw: bool,
 ) -> None:
-    """Measure twopool and its peers on a private broker; with no names, in every scene.
+    """Measure twopool and its peers on a private broker.
 
-    After each scene, the results are merged into performance.json in the --out folder, and the page
-    and chart beside it are written again. Without --out, that is docs/ if there are three rounds or
-    more, and nowhere after a shorter or a quick run.
+    With no names, it runs every group but `variations` and `commands`.
     """
-    rounds = rounds or (1 if quick else ENOUGH_ROUNDS)
-    folder = out or page.PAGE.parent
-    keep = out or (rounds >= ENOUGH_ROUNDS and not quick)
-    file = folder / "performance.json"
-    record = results.load(file)
+    record = results.load()
     if redraw:
         if not record["brokers"]:
-            raise click.UsageError(f"{file} has no results yet")
-        page.write(record, folder)
+            raise click.UsageError(f"{results.FILE} has no results yet")
+        page.write(record)
         return
+    if save and quick:
+        raise click.UsageError("a --quick run is too short to --save")
     describe_setting(record)
-    chosen = [scene for name in names or GROUPS for scene in GROUPS.get(name) or [SCENES[name]]]
-    casts = [(scene, cast) for scene in chosen if (cast := cast_of(scene, only, full))]
+    rounds = rounds or (1 if quick else FULL_ROUNDS if full else None)
+    wanted = names or (GROUPS if full else BY_DEFAULT)
+    chosen = [scene for name in wanted for scene in GROUPS.get(name) or [SCENES[name]]]
+    casts = [
+        (s, cast)
+        for s in chosen
+        if (cast := cast_of(s, only, full or (s.name in names and not s.cast)))
+    ]
     complete = True
     with open_arena() as arena:
         scenes = record["brokers"].setdefault(arena.node.version, {})
@@ -125,16 +134,16 @@ def main(
         for scene, cast in casts:
             click.secho(f"\n{scene.name}: {scene.title}", bold=True)
             began = time.monotonic()
-            standings = play(arena, scene, cast, rounds, QUICK if quick else 1)
+            standings = play(arena, scene, cast, rounds or scene.rounds, QUICK if quick else 1)
             complete &= len(standings) == len(cast)
             if standings:
-                scenes.setdefault(scene.name, {}).update(standings)
+                scenes[scene.name] = standings
                 click.echo(table(standings, {} if scene.name == "idle" else scenes.get("idle", {})))
-            if standings and keep:
-                results.save(file, record)
-                page.write(record, folder)
+            if standings and save:
+                results.save(record)
             click.echo(f"{scene.name} took {time.monotonic() - began:.0f} s")
-    click.echo(f"\nSaved in {file}" if keep else "\nNot saved: too short a run, and no --out")
+    if save and scenes:
+        page.write(record)
     sys.exit(not complete)
 
 

@@ -38,8 +38,8 @@ def _panel(axes: Axes, standings: Standings, metric: str, title: str) -> None:
 
 
 def draw(version: str, scenes: dict[str, Standings], path: Path) -> None:
-    figure = Figure(figsize=(11, 6), layout="constrained", facecolor="white")
-    figure.supxlabel(f"One process each, on RabbitMQ {version}", fontsize=9, color="#555555")
+    figure = Figure(figsize=(11, 7), layout="constrained", facecolor="white")
+    figure.supxlabel(f"One worker each, on RabbitMQ {version}", fontsize=9, color="#555555")
     measured = [name for name in PANELS if name in scenes]
     for place, name in enumerate(measured, start=1):
         _panel(figure.add_subplot(2, 2, place), scenes[name], *PANELS[name])

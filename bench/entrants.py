@@ -31,8 +31,8 @@ class Entrant:
         return " ".join((ast.get_docstring(ast.parse(source)) or "").split())
 
 
-TWOPOOL = Entrant("twopool", "twopool", 75_000, "ours")
-RELEASED = Entrant("released", "twopool", 50_000, "ours", is_released=True)
+TWOPOOL = Entrant("twopool", "twopool", 90_000, "ours")
+RELEASED = Entrant("released", "twopool", 90_000, "ours", is_released=True)
 AIO_PIKA = Entrant("aio-pika", "aio_pika", 9000)
 DRAMATIQ = Entrant("dramatiq", "dramatiq", 8000)
 FASTSTREAM = Entrant("faststream", "faststream", 5000)
@@ -41,7 +41,7 @@ TASKIQ = Entrant("taskiq", "taskiq", 4000)
 PIKA = Entrant("pika", "pika", 15_000, "client")
 PIKA_BATCHED = PIKA.plus("batched", job={"ack_every": 200}, pace=40_000)
 PY_AMQP = Entrant("py-amqp", "py_amqp", 15_000, "client")
-BARE = Entrant("bare-socket", "bare_socket", 75_000, "limit")
+BARE = Entrant("bare-socket", "bare_socket", 90_000, "limit")
 
 AIO_PIKA_TWO = AIO_PIKA.plus("two-queues", job={"two_queues": True})
 CELERY_TWO = CELERY.plus("two-queues", job={"two_queues": True}, pools=("primary", "secondary"))
@@ -49,4 +49,3 @@ CELERY_TWO = CELERY.plus("two-queues", job={"two_queues": True}, pools=("primary
 FASTEST = (TWOPOOL, AIO_PIKA, DRAMATIQ)
 SLOWER = (FASTSTREAM, CELERY, TASKIQ)
 PEERS = (AIO_PIKA, DRAMATIQ, *SLOWER)
-EXPERTS = (AIO_PIKA_TWO, CELERY_TWO)

@@ -1,16 +1,28 @@
-"""Writes the measured part of the performance page, which is all that follows the marker."""
+"""Writes all tables beside the results, and the chart and summary of the performance page."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from bench import chart
-from bench.results import Results, Standings, median
+from bench.results import FILE, Results, Standings, best, median
 from bench.scenes import SCENES
-from bench.tables import number, table
+from bench.tables import figure, number, table
 
+TABLES = FILE.with_suffix(".md")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-MARKER = "<!-- scripts/bench writes all that follows, from performance.json. -->"
-CHART = "performance.svg"
+BEGIN, END = "<!-- scripts/bench writes from here -->", "<!-- to here -->"
+
+SUMMARY = (  # a label, a scene, twopool's entrant, and a figure
+    ("Drain a full queue, messages a second", "drain", "twopool", "rate"),
+    ("Publish with confirms, messages a second", "publish", "twopool", "rate"),
+    ("Publish one at a time, messages a second", "publish-sync", "twopool", "rate"),
+    ("Fail once and retry, messages a second", "retry", "twopool", "rate"),
+    ("Run each message in a process, messages a second", "process", "twopool", "rate"),
+    ("Fresh p99 wait on an idle worker, ms", "idle", "twopool", "p99"),
+    ("Fresh p99 wait behind 5,000 retries, ms", "backlog", "twopool", "p99"),
+    ("Fresh p99 wait while retries burn the CPU, ms", "burn", "twopool", "p99"),
+    ("Other customers' p99 wait during one's flood, ms", "noisy", "twopool+group", "p99"),
+)
 
 
 def _capacity(scenes: dict[str, Standings]) -> Iterator[str]:
@@ -31,10 +43,13 @@ def _capacity(scenes: dict[str, Standings]) -> Iterator[str]:
     yield "\n".join(["| | CPU µs | messages/s for each core |", "| --- | --: | --: |", *lines])
 
 
-def _sections(results: Results) -> Iterator[str]:
+def _tables(results: Results) -> Iterator[str]:
     packages = ", ".join(f"{name} {version}" for name, version in results["packages"].items())
-    yield "## Results"
-    yield f"![The headline scenes: medians, with a line from the least to the most]({CHART})"
+    yield "# Benchmark results"
+    yield (
+        f"`scripts/bench --save` writes this file from `{FILE.name}`. "
+        "[Performance](../docs/performance.md) has the method."
+    )
     yield f"{results['machine']}. {packages}."
     yield "\n".join(f"- **{name}**: {text}" for name, text in results["settings"].items())
     for version, scenes in sorted(results["brokers"].items()):
@@ -46,8 +61,21 @@ def _sections(results: Results) -> Iterator[str]:
         yield from _capacity(scenes)
 
 
-def write(results: Results, folder: Path) -> None:
-    by_hand = PAGE.read_text().partition(MARKER)[0]
-    (folder / PAGE.name).write_text(by_hand + "\n\n".join([MARKER, *_sections(results)]) + "\n")
+def _summary(scenes: dict[str, Standings]) -> Iterator[str]:
+    yield "| | twopool | Best framework | Best hand-tuned client |"
+    yield "| --- | --: | --: | --: |"
+    for label, scene, ours, metric in SUMMARY:
+        if ours in (standings := scenes.get(scene, {})):
+            rivals = (best(standings, role, metric) for role in ("peer", "client"))
+            cells = [name and f"{figure(standings[name], metric)} ({name})" for name in rivals]
+            yield f"| {' | '.join([label, figure(standings[ours], metric), *cells])} |"
+
+
+def write(results: Results) -> None:
+    TABLES.write_text("\n\n".join(_tables(results)) + "\n")
     version, scenes = max(results["brokers"].items(), key=lambda item: len(item[1]))
-    chart.draw(version, scenes, folder / CHART)
+    chart.draw(version, scenes, PAGE.with_suffix(".svg"))
+    text = PAGE.read_text()
+    setting = f"RabbitMQ {version}; {results['machine']}."
+    parts = [text.partition(BEGIN)[0] + BEGIN, setting, "\n".join(_summary(scenes)), END]
+    PAGE.write_text("\n\n".join(parts) + text.partition(END)[2])

@@ -5,6 +5,8 @@ import statistics
 from pathlib import Path
 from typing import TypedDict
 
+FILE = Path(__file__).with_name("results.json")
+
 Figures = dict[str, float]
 
 
@@ -23,15 +25,15 @@ class Results(TypedDict):
     brokers: dict[str, dict[str, Standings]]
 
 
-def load(path: Path) -> Results:
-    if not path.exists():
+def load() -> Results:
+    if not FILE.exists():
         return Results(machine="", packages={}, settings={}, brokers={})
-    results: Results = json.loads(path.read_text())
+    results: Results = json.loads(FILE.read_text())
     return results
 
 
-def save(path: Path, results: Results) -> None:
-    path.write_text(json.dumps(results, indent=1) + "\n")
+def save(results: Results) -> None:
+    FILE.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def values(entry: Entry, metric: str) -> list[float]:
@@ -40,6 +42,13 @@ def values(entry: Entry, metric: str) -> list[float]:
 
 def median(entry: Entry, metric: str) -> float:
     return statistics.median(values(entry, metric))
+
+
+def best(standings: Standings, role: str, metric: str) -> str:
+    """The name of the best contestant in this role, or an empty one."""
+    names = [name for name, entry in standings.items() if entry["role"] == role]
+    choose = max if metric == "rate" else min
+    return choose(names, key=lambda name: median(standings[name], metric), default="")
 
 
 def was_cut_off(entry: Entry) -> bool:

@@ -14,7 +14,6 @@ from bench.entrants import (
     CELERY,
     CELERY_TWO,
     DRAMATIQ,
-    EXPERTS,
     FASTEST,
     FASTSTREAM,
     PEERS,
@@ -42,6 +41,7 @@ class Scene:
     extras: tuple[Entrant, ...] = ()  # only with --full, or when named
     job: Job = field(default_factory=Job)
     link: Link = "direct"
+    rounds: int = 1
 
 
 def _slow(toml: str = "", **changes: object) -> Job:
@@ -88,37 +88,48 @@ HEADLINES = [
         drain,
         (TWOPOOL, RELEASED, *PEERS, PIKA, PIKA_BATCHED, PY_AMQP, BARE),
         (TWOPOOL.plus("scraped", scraped=True),),
+        rounds=3,
     ),
     Scene(
         "publish",
         "Publish with confirms, 250 in flight for async clients",
         throughput.publish,
         (TWOPOOL, _MANY, *PEERS, PIKA, PY_AMQP, BARE, _SAME_MESSAGE),
+        rounds=2,
     ),
     Scene(
         "retry",
         "Each message fails once and returns after 1 s",
         partial(throughput.retry, counts=_FEWER_RETRIES),
-        (TWOPOOL, RELEASED, _REJECTING, *PEERS, BARE, _SAME_WORK),
+        (TWOPOOL, _REJECTING, _SAME_WORK),
+        (RELEASED, *PEERS, BARE),
         job=Job(handler="scripted"),
     ),
 ]
 
 BACKLOGS = [
-    Scene("idle", "Fresh wait on an idle worker", waits.idle, FASTEST, SLOWER, _slow()),
+    Scene(
+        "idle",
+        "Fresh wait on an idle worker",
+        waits.idle,
+        (TWOPOOL, AIO_PIKA),
+        (DRAMATIQ, *SLOWER),
+        _slow(),
+    ),
     Scene(
         "backlog",
         "Fresh wait while 5,000 messages keep failing and return after 1 s",
         partial(waits.backlog, letter=Letter("fail", "retried")),
-        (TWOPOOL, *EXPERTS, *PEERS),
-        job=_slow(_retry_every("1s")),
+        (TWOPOOL, AIO_PIKA_TWO, AIO_PIKA),
+        (CELERY_TWO, DRAMATIQ, *SLOWER),
+        _slow(_retry_every("1s")),
     ),
     Scene(
         "backlog-500k",
         "Fresh wait while 500,000 messages keep failing",
         partial(waits.backlog, letter=Letter("fail", "retried"), count=500_000),
-        (TWOPOOL,),
-        (AIO_PIKA_TWO, *_OTHERS),
+        (),
+        (TWOPOOL, AIO_PIKA_TWO, *_OTHERS),
         _slow(_retry_every("1s")),
     ),
     Scene(
@@ -133,8 +144,8 @@ BACKLOGS = [
         "burn",
         "Fresh wait while retries each compute for 200 ms",
         partial(waits.backlog, letter=Letter("burn", "retried")),
-        (TWOPOOL, RELEASED, AIO_PIKA_TWO),
-        (CELERY_TWO,),
+        (TWOPOOL, AIO_PIKA_TWO),
+        (RELEASED, CELERY_TWO),
         _slow(_retry_every("1s")),
     ),
     Scene(
@@ -165,8 +176,8 @@ BACKLOGS = [
         "neighbour",
         "Fresh wait while another route of the worker hangs in all its slots",
         waits.neighbour,
-        (TWOPOOL, TWOPOOL.plus("def", job={"plain": True})),
-        (AIO_PIKA_TWO, *_OTHERS),
+        (TWOPOOL, AIO_PIKA_TWO),
+        (TWOPOOL.plus("def", job={"plain": True}), *_OTHERS),
         _slow(routes=2),
     ),
     Scene(
@@ -204,21 +215,26 @@ HANDLERS = [
     ),
     Scene(
         "buffers",
-        "Drain in batches, folding 100 keys or all-distinct ones, and with a window in Redis",
+        "Drain in batches, and folding 100 keys or keys that are all distinct",
         drain,
         (
             TWOPOOL,
             TWOPOOL.plus("batch", job=_BATCHES),
             TWOPOOL.plus("fold", job=_folding("json:sku")),
-            TWOPOOL.plus("fold-distinct", job=_folding("body")),
-            TWOPOOL.plus("redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=25_000),
-            AIO_PIKA,
+            TWOPOOL.plus("fold-distinct", job=_folding("body"), pace=40_000),
+            TWOPOOL.plus("fold-distinct-redis", job=_folding("body"), pace=20_000, redis=True),
+        ),
+        (
+            TWOPOOL.plus(
+                "window-redis", job={"toml": "dedup = { window = 5 }"}, redis=True, pace=15_000
+            ),
         ),
     ),
     Scene(
         "sqlite",
         "Write to SQLite, a transaction for each message or for each batch of 500",
         drain,
+        (),
         (replace(TWOPOOL, pace=1500), TWOPOOL.plus("batch", job=_BATCHES, pace=40_000)),
         job=Job(handler="sqlite"),
     ),
@@ -229,13 +245,12 @@ HANDLERS = [
         (
             TWOPOOL,
             DRAMATIQ,
-            DRAMATIQ.plus("classic", job={"classic": True}),
             PIKA,
             PY_AMQP,
             BARE,
             _SAME_MESSAGE,
         ),
-        (CELERY,),
+        (CELERY, DRAMATIQ.plus("classic", job={"classic": True})),
         Job(publisher="sync"),
     ),
     Scene("outbox", "Relay a backlog from PostgreSQL", outbox.backlog, (_MANY, _OUTBOX)),
@@ -285,8 +300,9 @@ FAIRNESS = [
         "burst",
         "Quiet groups' wait as one sends 20,000 as fast as the broker takes them",
         partial(fairness.noisy, rate=None),
-        _FAIR,
-        job=_SIXTEEN,
+        (_GROUPED,),
+        _FAIR[1:],
+        _SIXTEEN,
     ),
     Scene(
         "flood",
@@ -300,18 +316,17 @@ FAIRNESS = [
         "floods",
         "The wait of a group's 200 messages, sent after 2,000 from each of seven others",
         fairness.floods,
-        _FAIR,
-        job=_SIXTEEN,
+        (_GROUPED,),
+        _FAIR[1:],
+        _SIXTEEN,
     ),
     Scene(
         "dead-group",
         "How late other groups' retries run while one fails 5,000 messages; a group breaker",
         fairness.dead_group,
-        (
-            _keyed("group", f"group = {{ {_BY_CUSTOMER}, {_BREAKER} }}\n{_retry_every('1s')}"),
-            *_FAIR[1:],
-        ),
-        job=_slow(_retry_every("1s"), slots=16),
+        (_keyed("group", f"group = {{ {_BY_CUSTOMER}, {_BREAKER} }}\n{_retry_every('1s')}"),),
+        _FAIR[1:],
+        _slow(_retry_every("1s"), slots=16),
     ),
     _capped(
         "caps",
@@ -422,4 +437,5 @@ GROUPS = {
     "variations": VARIATIONS,
     "commands": COMMANDS,
 }
+BY_DEFAULT = ("headlines", "backlogs", "handlers", "fairness", "at-rest")
 SCENES = {scene.name: scene for group in GROUPS.values() for scene in group}

@@ -1,8 +1,10 @@
 """A scene's standings as a Markdown table, for the terminal and the docs alike."""
 
-from bench.results import Entry, Standings, median, values, was_cut_off
+from bench.results import Entry, Standings, best, median, values, was_cut_off
 
 TIE_MS = 5
+NEAR_IDLE_MS = 100
+RIVALS = {"peer": "best framework", "client": "best client", "limit": "bare socket"}
 LABELS = {  # the first that a scene has is its main figure
     "rate": "messages/s",
     "cpu": "CPU µs each",
@@ -37,21 +39,27 @@ def metrics_of(standings: Standings) -> list[str]:
     return [metric for metric in LABELS if all(metric in figures for figures in first_rounds)]
 
 
+def figure(entry: Entry, metric: str) -> str:
+    is_lower_bound = metric == "p99" and was_cut_off(entry)
+    return "over " * is_lower_bound + number(median(entry, metric))
+
+
 def _ratios(entry: Entry, standings: Standings) -> dict[str, str]:
-    """Against the best peer in each figure, or else against the first row."""
-    peers = [other for other in standings.values() if other["role"] == "peer"]
-    rivals, whom = (peers, "best peer") if peers else ([*standings.values()][:1], "first row")
-    rate = max(median(rival, "rate") for rival in rivals)
-    cpu = min(median(rival, "cpu") for rival in rivals)
+    """Against the best of each kind of rival, or else against the first row."""
+    rivals = {
+        whom: name for role, whom in RIVALS.items() if (name := best(standings, role, "rate"))
+    }
+    if "released" in standings:
+        rivals["released"] = "released"
     return {
-        f"rate / {whom}": f"{median(entry, 'rate') / rate:.2f}" if rate else "",
-        f"CPU / {whom}": f"{median(entry, 'cpu') / cpu:.2f}" if cpu else "",
+        f"/ {whom}": f"{median(entry, 'rate') / max(median(standings[name], 'rate'), 1):.2f}"
+        for whom, name in (rivals or {"first row": next(iter(standings))}).items()
     }
 
 
 def _gaps(name: str, standings: Standings, idle: Standings) -> dict[str, str]:
     wait = median(standings[name], "p99")
-    calm = idle.get(name.partition("+")[0])
+    calm = idle.get(name.partition("+")[0]) if wait < NEAR_IDLE_MS else None
     gaps = {"p99 over idle, ms": f"{wait - median(calm, 'p99'):+,.1f}" if calm else ""}
     if "twopool" in standings and standings[name]["role"] == "peer":
         gap = wait - median(standings["twopool"], "p99")
@@ -66,7 +74,7 @@ def _row(name: str, standings: Standings, idle: Standings) -> dict[str, str]:
     row = {
         "": name + (" (cut off)" if was_cut_off(entry) else ""),
         LABELS[main]: number(median(entry, main)),
-        "range": f"{number(min(rounds))} to {number(max(rounds))}",
+        "range": f"{number(min(rounds))} to {number(max(rounds))}" if len(rounds) > 1 else "",
     }
     row |= {LABELS[metric]: number(median(entry, metric)) for metric in others}
     if main == "rate" and len(standings) > 1:
@@ -78,7 +86,8 @@ def _row(name: str, standings: Standings, idle: Standings) -> dict[str, str]:
 
 def table(standings: Standings, idle: Standings) -> str:
     rows = [_row(name, standings, idle) for name in standings]
-    columns = list(dict.fromkeys(column for row in rows for column in row if row[column]))
+    named = dict.fromkeys(column for row in rows for column in row)
+    columns = [column for column in named if any(row.get(column) for row in rows)]
     widths = [max(len(column), *(len(row.get(column, "")) for row in rows)) for column in columns]
 
     def line(cells: list[str]) -> str:

@@ -6,7 +6,7 @@ from bench.job import Letter
 from bench.results import Figures
 from bench.trial import Reading, Trial
 
-SECONDS = 2
+SECONDS = 1.5
 RETRIED = 40_000
 
 

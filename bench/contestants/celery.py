@@ -1,7 +1,8 @@
 """`celery worker`: late acks, confirms, no results, gossip, mingle, events or logging. For instant
 handlers, the solo pool on quorum queues. For those that take time or fail, gevent on classic
 queues, as its delays are far slower on quorum ones. A timer wakes its loop every 10 ms, to send
-waiting acks. `+two-queues` calls `retry(queue=...)`, and a second worker serves that queue."""
+waiting acks. `+two-queues` calls `retry(queue=...)`, and a second worker serves that queue.
+`+prefork` is its default pool of processes, on quorum queues."""
 
 import os
 import ssl
