@@ -22,10 +22,6 @@ class Message(Generic[T_co]):
     copies = 1
     """How many deliveries this one stands for after folding, itself included."""
 
-    failure: BaseException | None = None
-    """What `fail` was given."""
-
-    _data: Any = ...
     _group: str | None = None  # as the route reads it
     _stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
 
@@ -41,6 +37,9 @@ class Message(Generic[T_co]):
         self._delivery = delivery
         self._opened = envelope
         self._decode = decode
+        self._data: Any = ...
+        self.failure: BaseException | None = None
+        """What `fail` was given."""
         self.body = delivery.body if envelope is None else envelope.body
         self.pool = pool
         self.state = state

@@ -34,7 +34,7 @@ class Unpacker:
         self._decode = decode
         self._stop_flag = stop_flag
 
-    def __call__(self, packed: Packed) -> Message[Any]:
+    def message(self, packed: Packed) -> Message[Any]:
         tag, redelivered, address, properties, body, rest = packed
         delivery = Delivery(tag, redelivered, address, properties, body)
         message: Message[Any]
@@ -55,7 +55,8 @@ class Call:
     """How one pool calls its handler. Failures are logged here, where their tracebacks are."""
 
     def __init__(self, route: str, pool: QueueRole, unpack: Unpacker, batch: bool) -> None:
-        self.unpack = unpack
+        self.unpack = unpack.message
+        self.is_simple = not batch  # whether a run that raises and fails nothing has no report
         self._route = route
         self._batch = batch
         self._validates = unpack.is_typed
@@ -110,6 +111,8 @@ class KeyCall(Call):
 
     def __init__(self, route: str, pool: QueueRole, unpack: Unpacker, read: KeyReader) -> None:
         super().__init__(route, pool, unpack, batch=False)
+        self.is_simple = False
+        self._validated = unpack.validated
         self._read = read
         self._keys: dict[Message[Any], bytes | None] = {}
 
@@ -127,7 +130,7 @@ class KeyCall(Call):
         if (failures := super().report(packed, messages, error, is_void)) or is_void:
             return failures
         if is_typed(message) and message._data is not ...:
-            self.unpack.validated[packed[0][-1][-1]] = message._data
+            self._validated[packed[0][-1][-1]] = message._data
         return key
 
 

@@ -82,7 +82,7 @@ class Host:
             validated.pop(token, None)
 
     def parked(self, route: str, pool: QueueRole, packed: Packed, facts: ParkFacts) -> None:
-        message = Unpacker(pool, self._state, decode_json, self._stop_flag)(packed)
+        message = Unpacker(pool, self._state, decode_json, self._stop_flag).message(packed)
         reason, error, attempts = facts
         self.hooks.tell(Parked(route, message, Reason(reason), error, attempts))
 

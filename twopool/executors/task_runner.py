@@ -112,6 +112,7 @@ class TaskRunner:
     async def _serve(self, cell: int) -> None:
         task, queue, cells, now = asyncio.current_task(), self._queue, self._cells, self._now
         call, function, is_spent = self._call, self._function, self._budget.is_spent
+        unpack, argument, is_simple = call.unpack, call.argument, call.is_simple
         assert task is not None
         await asyncio.sleep(0)  # an eager task would begin before it is listed
         while task not in self._cancelled:
@@ -124,17 +125,20 @@ class TaskRunner:
                 cells[cell] = -number
                 self._add_result((number, NOT_BEGUN, began, None))
                 continue
-            messages, error = list(map(call.unpack, packed)), None
+            messages, error = [unpack(packed[0])] if is_simple else list(map(unpack, packed)), None
             try:
-                given = call.argument(messages)
+                given = argument(messages)
                 if given is not None and (returned := await function(given)) is not None:
                     await finish(returned)
             except BaseException as raised:  # SystemExit and CancelledError are failures too
                 error = raised
-            report = call.report(packed, messages, error, task in self._cancelled)
+            report = None
+            if not is_simple or error is not None or messages[0].failure is not None:
+                report = call.report(packed, messages, error, task in self._cancelled)
             cells[cell] = -number
             self._add_result((number, began, now(), report))
-            packed, messages, given, returned, error = [], [], None, None, None  # free the bodies
+            del packed, messages  # free the bodies
+            given = returned = error = None
             # A context variable that a handler left set must not reach the next message.
             if task.cancelling() or copy_context() != self._context:
                 return

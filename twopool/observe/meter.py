@@ -71,12 +71,12 @@ class Meter:
         if calls[-1].ended > sampler.review_at:
             sampler.review(calls[-1].ended, self.runs)
         self._measure_sizes(calls)
-        quick, quick_seconds, messages = 0, 0.0, 0
+        quick, quick_seconds, messages, chance = len(calls), 0.0, 0, sampler.chance
         for call in calls:
             if (seconds := call.ended - call.began) <= _QUICK:  # here a call to `add` would show
-                quick += 1
                 quick_seconds += seconds
             else:
+                quick -= 1
                 self.durations.add(seconds)
             for job in call.jobs:
                 messages += 1
@@ -88,8 +88,9 @@ class Meter:
                     key = hash(job.envelope.headers.key or job.envelope.body)
                 if key in watched:
                     repeats.came_back(key, call.began, seconds / len(call.jobs))
-                if random() < sampler.chance:
+                if random() < chance:
                     self._sample(job, key, call.began, call.ended)
+                    chance = sampler.chance
         self.runs += messages
         self.durations.counts[0] += quick
         self.durations.sum += quick_seconds

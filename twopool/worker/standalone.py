@@ -28,6 +28,8 @@ from twopool.worker.worker import STEP, Options, Worker
 
 log = logging.getLogger("twopool.worker")
 
+COLLECT_EVERY = 20_000  # new objects; Python's own 700 are passed by one read of the socket
+
 
 class Standalone:
     """The main process. `load` imports the application, in whichever process is to have it."""
@@ -55,6 +57,7 @@ class Standalone:
 
     def run_with_processes(self, set_up_log: Callable[[], None]) -> None:
         launcher = Launcher(self._load)
+        gc.set_threshold(COLLECT_EVERY)  # in this process alone, which has none of the user's code
         self._output.start()
         set_up_log()  # only now, or the application would find logging set up already
 
