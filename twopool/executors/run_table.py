@@ -56,11 +56,10 @@ class Assigned:
             self.listener.on_cancelled(number)
 
     def on_results(self, results: list[Result]) -> None:
-        skipped = [each[0] for each in results if each[1] == NOT_BEGUN]
-        if skipped:
+        ended = [each[0] for each in results if each[1] != NOT_BEGUN]
+        if len(ended) < len(results):
+            self._return([each[0] for each in results if each[1] == NOT_BEGUN])
             results = [each for each in results if each[1] != NOT_BEGUN]
-            self._return(skipped)
-        ended = [each[0] for each in results]
         self.numbers.difference_update(ended)
         for number in self.cancelled.keys() & ended if self.cancelled else ():
             del self.cancelled[number]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from twopool.clock import Clock
 from twopool.fleet.store import Finished
 from twopool.policy import limits as limiting
-from twopool.policy.dedup import Claim, Ending, Record, Rules, Stamp, Verdict, micros
+from twopool.policy.dedup import Claim, Ending, Record, Rules, Stamp, Ticket, Verdict, micros
 from twopool.policy.limits import Cap, Grant, GroupState, Health, Limits, Refusal, Released
 
 _FEW_GROUPS = 1000
@@ -27,8 +27,8 @@ class MemoryStore:
         self.clock = f"process-{secrets.token_hex(6)}"
         self._monotonic = time.monotonic
         self._kept = kept
-        self._recent: dict[bytes, bytes] = {}
-        self._older: dict[bytes, bytes] = {}
+        self._recent: dict[bytes, bytes | Record] = {}
+        self._older: dict[bytes, bytes | Record] = {}
         self._routes: dict[str, Cap] = {}
         self._groups: dict[tuple[str, str], GroupState] = {}
         self._sweep_at = _FEW_GROUPS
@@ -39,17 +39,20 @@ class MemoryStore:
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
         now, verdicts = micros(self._monotonic()), []
         for claim in claims:
-            record, stamp = self._load(claim.key), claim.stamp_on(self.clock) or claim.arrived
-            verdicts.append(record.begin(claim, stamp, rules, now))
-            self._save(claim.key, record)
+            record = self._load(claim.key)
+            stamp = (claim.stamp and claim.stamp_on(self.clock)) or claim.arrived
+            verdicts.append(verdict := record.begin(claim, stamp, rules, now))
+            if type(verdict) is not Ticket:  # or else `finish` needs it soon
+                self._pack(claim.key, record)
         return verdicts
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
         now, endings = Stamp(self.clock, micros(self._monotonic())), []
+        possible = {overtaken: Ending(now, overtaken) for overtaken in (False, True, None)}
         for key, ticket, succeeded in runs:
             record = self._load(key)
-            endings.append(Ending(now, record.finish(ticket, succeeded, rules, now.at)))
-            self._save(key, record)
+            endings.append(possible[record.finish(ticket, succeeded, rules, now.at)])
+            self._pack(key, record)
         return endings
 
     async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
@@ -93,15 +96,20 @@ class MemoryStore:
         self._sweep_at = 2 * len(self._groups) + _FEW_GROUPS
 
     def _load(self, key: bytes) -> Record:
-        packed = self._recent.get(key) or self._older.get(key)
-        if packed is None:
-            return Record()
-        runs, began, busy_until, covers, *opens = _RECORD.unpack(packed)
-        return Record(runs, began, busy_until, covers, opens)
+        """The record stays among the recent ones, as an object, until it is packed."""
+        if (found := self._recent.get(key)) is None:
+            found = self._older.get(key)
+            if len(self._recent) >= self._kept:
+                self._recent, self._older = {}, self._recent
+        if found is None:
+            found = Record(0, 0, 0, 0, [0, 0])
+        elif isinstance(found, bytes):
+            runs, began, busy_until, covers, *opens = _RECORD.unpack(found)
+            found = Record(runs, began, busy_until, covers, opens)
+        self._recent[key] = found
+        return found
 
-    def _save(self, key: bytes, record: Record) -> None:
-        if len(self._recent) >= self._kept and key not in self._recent:
-            self._recent, self._older = {}, self._recent
+    def _pack(self, key: bytes, record: Record) -> None:
         self._recent[key] = _RECORD.pack(
             record.runs, record.began, record.busy_until, record.covers, *record.opens
         )

@@ -59,7 +59,8 @@ class Execution:
         for number, run in enumerate(runs, self._number + 1):
             run.sent = now
             self.runs[number] = run
-            work = (number, [job.pack() for job in run.jobs])
+            jobs = run.jobs
+            work = (number, [jobs[0].pack()] if len(jobs) == 1 else [job.pack() for job in jobs])
             (isolated if run.is_isolated else shared).append(work)
         self._number += len(runs)
         self._is_ahead |= self._ahead > 0

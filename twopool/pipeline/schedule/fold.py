@@ -87,7 +87,10 @@ class Deduplicator:
 
     def release(self, run: Run) -> list[Job]:
         """The store knows that this run is over. Returns the jobs that waited behind it."""
-        return [job for _, claim, _ in run.tickets for job in self._free(claim.key)]
+        freed: list[Job] = []
+        for _, claim, _ in run.tickets:
+            freed += self._free(claim.key)
+        return freed
 
     def due(self, now: float) -> list[Job]:
         jobs = []
