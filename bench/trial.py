@@ -34,6 +34,7 @@ FRESH_PER_SECOND = 100
 DISTINCT_KEYS = 100
 BURSTS_A_SECOND = 100
 
+_BOOKKEEPING = re.compile(r"\.fleet:|:journal\.")  # twopool's queues that hold no work
 _OUTCOME = re.compile(r'outcome="(\w+)".*} (\S+)')
 
 
@@ -132,7 +133,8 @@ class Trial:
 
     def _queues(self) -> list[str]:
         listed = self._arena.node.api("GET", "queues", self._vhost)
-        return [queue["name"] for queue in listed if not queue["exclusive"]]
+        names = [queue["name"] for queue in listed if not queue["exclusive"]]
+        return [name for name in names if not _BOOKKEEPING.search(name)]
 
     def fill(self, samples: list[Sample], count: int, customers: Sequence[int] = (0,)) -> None:
         self.client.fill(replayed(samples, count, customers))

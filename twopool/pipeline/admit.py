@@ -25,6 +25,7 @@ log = logging.getLogger("twopool.worker")
 
 LONGEST_PAUSE = 1.0
 _SUSPECT_WAIT_MS = 2000  # in the ladder, while another route tries a suspect
+_PRIMARY = QueueRole.PRIMARY  # Python 3.11 is slow to look up an enum's member
 _BETWEEN_CHECKS = 64  # jobs admitted between two looks at the clock
 
 
@@ -158,4 +159,4 @@ class Admission:
 
 
 def _is_fresh(job: Job) -> bool:
-    return job.envelope is None and job.role is QueueRole.PRIMARY and is_plain(job.delivery)
+    return job.envelope is None and job.role is _PRIMARY and is_plain(job.delivery)

@@ -19,11 +19,11 @@ class Acks:
         """`multiple` covers every tag up to its own, so it stops below the oldest open one."""
         done = self.open.intersection(tags)  # a tag settled twice would close the channel
         self.open -= done
-        oldest = self._oldest if self.open else self.newest + 1
-        while oldest <= self.newest and oldest not in self.open:
-            oldest += 1
-        self._oldest = oldest
+        candidates = range(self._oldest, self.newest + 1) if self.open else ()
+        self._oldest = oldest = next(filter(self.open.__contains__, candidates), self.newest + 1)
 
+        if done and (last := max(done)) < oldest:
+            return [frames.ack(self._channel, last, multiple=True)]
         ahead = sorted([tag for tag in done if tag > oldest])
         behind = done.difference(ahead)
         together = [frames.ack(self._channel, max(behind), multiple=True)] if behind else []

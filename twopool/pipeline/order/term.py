@@ -165,10 +165,11 @@ class Term:
         self._primary.settler.recorded(settled)
         for job, move in copies:
             self._primary.settler.move(job, move)
-        fresh = [job for job in ready if job.role is QueueRole.PRIMARY]
+        primary = QueueRole.PRIMARY
+        fresh = [job for job in ready if job.role is primary]
         self._primary.schedule(fresh)
         if len(fresh) < len(ready):
-            self._secondary.schedule([job for job in ready if job.role is not QueueRole.PRIMARY])
+            self._secondary.schedule([job for job in ready if job.role is not primary])
         if not sequencer.is_recorded:
             self._has_changes.set()
         self._has_work.set()

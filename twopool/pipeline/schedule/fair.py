@@ -26,10 +26,14 @@ class _Waits(Enum):
     AS_NOISY = 2
 
 
+# Python 3.11 is slow to look up an enum's member, and each run needs several.
+_NOWHERE, _AS_QUIET, _AS_NOISY = _Waits
+
+
 class Group:
     """One group in one pool. It is forgotten soon after it falls idle."""
 
-    waits = _Waits.NOWHERE
+    waits = _NOWHERE
     running = 0
     seconds = count = 0.0  # of its recent runs
     backlog_until = blocked_until = -math.inf
@@ -78,7 +82,7 @@ class FairQueue(ReadyQueue):
 
     @property
     def held_back(self) -> int:
-        quiet = sum(len(group.runs) for group in self._quiet if group.waits is _Waits.AS_QUIET)
+        quiet = sum(len(group.runs) for group in self._quiet if group.waits is _AS_QUIET)
         return max(self._count - quiet, 0)
 
     @property
@@ -107,7 +111,7 @@ class FairQueue(ReadyQueue):
             group.runs.append(run)
             if job.overflow is not None and name is not None:
                 group.backlog_until = self._now + BACKLOG_FOR
-            if group.waits is _Waits.NOWHERE:
+            if group.waits is _NOWHERE:
                 self._place(group)
             elif len(group.runs) > self._slots or group.backlog_until > self._now:
                 self._long[group] = None
@@ -118,7 +122,7 @@ class FairQueue(ReadyQueue):
             run.group = name = run.jobs[0].group
             group = self._groups.setdefault(name, Group(name))
             group.runs.appendleft(run)
-            if group.waits is _Waits.NOWHERE:
+            if group.waits is _NOWHERE:
                 self._place(group)
 
     def take(self, count: int, now: float) -> list[Run]:
@@ -128,16 +132,16 @@ class FairQueue(ReadyQueue):
         while quiet and len(runs) < count:
             group = quiet.popleft()
             if not group.runs or group.running >= self._most or group.blocked_until > now:
-                group.waits = _Waits.NOWHERE
+                group.waits = _NOWHERE
             elif group.name is not None and self._is_noisy(group):
-                group.waits, self._noisy[group] = _Waits.AS_NOISY, None
+                group.waits, self._noisy[group] = _AS_NOISY, None
             else:
                 runs.append(group.runs.popleft())
                 group.running += group.name is not None
                 if group.runs:
                     quiet.append(group)
                 else:
-                    group.waits = _Waits.NOWHERE
+                    group.waits = _NOWHERE
         if self._noisy and len(runs) < count:
             runs += self._take_noisy(count - len(runs), now)
         self._count -= len(runs)
@@ -152,9 +156,9 @@ class FairQueue(ReadyQueue):
                 if run.ended:
                     group.seconds += run.ended - run.began
                     group.count += 1
-                if group.waits is _Waits.AS_NOISY and not (group.runs and self._is_noisy(group)):
+                if group.waits is _AS_NOISY and not (group.runs and self._is_noisy(group)):
                     self._calm(group)
-                if group.runs and group.waits is _Waits.NOWHERE:
+                if group.runs and group.waits is _NOWHERE:
                     self._place(group)
 
     def block(self, name: str, until: float, is_stopped: bool) -> None:
@@ -183,7 +187,7 @@ class FairQueue(ReadyQueue):
         self._now = now
         while self._blocked and self._blocked[0][0] <= now:
             group = heapq.heappop(self._blocked)[2]
-            if group.runs and group.waits is _Waits.NOWHERE:
+            if group.runs and group.waits is _NOWHERE:
                 self._place(group)
         if now - self._decayed_at >= HALF_LIFE:
             self._decay(0.5 ** ((now - self._decayed_at) / HALF_LIFE))
@@ -239,7 +243,7 @@ class FairQueue(ReadyQueue):
         if group.name in self._paused:
             group.blocked_until = math.inf
         if group.blocked_until <= self._now:
-            group.waits = _Waits.AS_QUIET
+            group.waits = _AS_QUIET
             self._quiet.append(group)
         if group.blocked_until > self._now or group.is_stopped or len(group.runs) > 1:
             self._long[group] = None
@@ -248,14 +252,14 @@ class FairQueue(ReadyQueue):
         group.blocked_until = until
         if self._now < until < math.inf:
             heapq.heappush(self._blocked, (until, next(self._order), group))
-        if group.runs and group.waits is _Waits.NOWHERE:
+        if group.runs and group.waits is _NOWHERE:
             self._place(group)
         self._long[group] = None
 
     def _calm(self, group: Group) -> None:
         if not (group.running and self._is_noisy(group)):
             del self._noisy[group]
-            group.waits = _Waits.NOWHERE
+            group.waits = _NOWHERE
 
     def _take_noisy(self, count: int, now: float) -> list[Run]:
         """Whoever runs least goes next, so that each gets an even share of the slots' time."""
@@ -312,7 +316,7 @@ class FairQueue(ReadyQueue):
             group.count *= factor
             if group.runs or group.running:
                 continue
-            if group.waits is _Waits.AS_NOISY:
+            if group.waits is _AS_NOISY:
                 self._calm(group)
             is_known = group.is_stopped and group.blocked_until + STOPPED_FOR > self._now
             is_recent = group.seconds > HALF_LIFE / 10 or group.backlog_until > self._now

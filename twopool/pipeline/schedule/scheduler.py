@@ -81,9 +81,9 @@ class Scheduler:
         return min(flush_at + _TIMER_SLACK, *waits)
 
     def add(self, jobs: list[Job], now: float) -> None:
-        waiting = []
+        waiting, suspect = [], QueueRole.SUSPECT
         for job in jobs:
-            if job.role is QueueRole.SUSPECT:  # alone, and at once: any crash counts against it
+            if job.role is suspect:  # alone, and at once: any crash counts against it
                 self._ready.put_first([_isolated(job)])
             elif self._buffer is not None:
                 self._add_to_buffer(self._buffer, job, now)
