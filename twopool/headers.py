@@ -75,7 +75,7 @@ class Headers(NamedTuple):
 
     @classmethod
     def read(cls, entries: list[Entry]) -> tuple[Self, list[str]]:
-        """The headers, and the fields that held nonsense and are left unset."""
+        """The headers, and the fields that held invalid values and are left unset."""
         values: list[Any] = [None] * len(cls._fields)
         invalid_headers = []
         for header, raw in entries:

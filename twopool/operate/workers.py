@@ -27,10 +27,6 @@ class Fleet:
     silent: int  # connected to the broker, but gave no answer in time
 
 
-async def read_workers(live: LiveNamespace, *, series: bool = False) -> list[WorkerReport]:
-    return (await read_fleet(live, series=series)).workers
-
-
 async def read_fleet(live: LiveNamespace, *, series: bool = False) -> Fleet:
     """It returns as soon as every worker has answered. `series` asks for their metrics too."""
     try:

@@ -4,7 +4,6 @@ import asyncio
 import math
 import zlib
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from twopool.pipeline.spec import PoolSpec
 from twopool.policy.moves import Move, Outcome
 from twopool.policy.prefetch import Demand
 from twopool.topology.names import OVERFLOW_QUEUES, STOPPED
+from twopool.waits import until_set
 from twopool.wire.tables import raw_text
 
 VACANT_AFTER = 1.0  # seconds in which a queue was given nothing and held nothing
@@ -151,12 +151,10 @@ class Overflow:
                 swept_at = self._now()
             is_asked = await self._is_asked(LOOK_AFTER[bool(count) or self._has_stopped_groups()])
 
-    async def _is_asked(self, seconds: float | None) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._wanted.wait()
+    async def _is_asked(self, seconds: float) -> bool:
+        await until_set(self._wanted, seconds)
+        if is_asked := self._wanted.is_set():
             await asyncio.sleep(0.1)  # for the copies that were on their way
-        is_asked = self._wanted.is_set()
         self._wanted.clear()
         return is_asked
 
@@ -176,7 +174,7 @@ class Overflow:
             await asyncio.gather(
                 *map(partial(self._drain, queues), self._numbers if exists else ())
             )
-            await self._is_asked(5 if exists else None)
+            await self._is_asked(5 if exists else math.inf)
 
     async def _drain(self, queues: list[Consumer], number: int) -> None:
         """It lets go of the queue afterwards, so that a migration can remove that."""

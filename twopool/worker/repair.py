@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 
 from twopool.broker.port import Admin, Queue
 from twopool.config import Config, format_duration
@@ -27,6 +26,7 @@ from twopool.topology.declare import (
     is_migrating,
 )
 from twopool.topology.names import Names
+from twopool.waits import until_set
 
 log = logging.getLogger("twopool.worker")
 
@@ -92,9 +92,7 @@ class TopologyRepair:
 
     async def run(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(LONGEST_GAP if self.unready else None):
-                    await self._requested.wait()
+            await until_set(self._requested, LONGEST_GAP if self.unready else math.inf)
             self._requested.clear()
             suspected, self._suspected = self._suspected, set()
             await self._repair(suspected)

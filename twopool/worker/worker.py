@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from twopool.pipeline.pool import Pool, Services
 from twopool.pipeline.route import RoutePools
 from twopool.pipeline.spec import PoolSpec
 from twopool.topology.names import Names
+from twopool.waits import until
 from twopool.worker.control import Control
 from twopool.worker.repair import TopologyRepair
 
@@ -167,9 +167,9 @@ class Worker:
         def is_attached() -> bool:
             return self._ownership.is_settled and all(pool.is_attached for pool in self.pools)
 
-        await _until(is_attached, SLOW_START)  # a route that is being migrated must wait
+        await until(is_attached, SLOW_START)  # a route that is being migrated must wait
         self.started.set_result(None)
-        await _until(is_attached, math.inf)
+        await until(is_attached, math.inf)
         slots = [f"{p.spec.name} {p.spec.role} x{p.spec.slots}" for p in self.pools]
         log.info("ready: %s", ", ".join(slots))
 
@@ -185,14 +185,14 @@ class Worker:
         self._ownership.is_stopping = True
         for pool in pools:
             pool.pauses.set(Pause.STOPPING, True)
-        await _until(lambda: not any(pool.is_running for pool in pools), STEP / 4)
-        await _until(lambda: not any(pool.is_running for pool in pools), deadline - loop.time())
+        await until(lambda: not any(pool.is_running for pool in pools), STEP / 4)
+        await until(lambda: not any(pool.is_running for pool in pools), deadline - loop.time())
         for pool in pools:
             pool.cut_short()
         left = max(deadline - loop.time(), 0) + 1.5 * STEP
-        await _until(lambda: all(route.is_empty for route in self.routes.values()), left)
+        await until(lambda: all(route.is_empty for route in self.routes.values()), left)
         if not self._options.is_alone:  # so that the next owner need not wait for our silence
-            await _until(lambda: not self._ownership.holds_locks, STEP / 2)
+            await until(lambda: not self._ownership.holds_locks, STEP / 2)
             await self.peers.flush(STEP / 10)
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
@@ -230,10 +230,3 @@ def _refuse_one_pool(config: Config, options: Options, *, has_store: bool) -> No
                 f"route {name} needs one view of its keys, so one worker runs both of its pools: "
                 "drop --pool, leave the route out with --route, or set TWOPOOL_DEDUP_URL"
             )
-
-
-async def _until(condition: Callable[[], bool], seconds: float) -> None:
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    while not condition() and loop.time() < deadline:
-        await asyncio.sleep(0.02)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
 
 from twopool.broker.connection import Connection
 from twopool.broker.held import Held
@@ -11,6 +10,7 @@ from twopool.broker.inbox import Inbox
 from twopool.broker.session import RabbitSession
 from twopool.errors import Unavailable
 from twopool.operate.reading.turns import LINGER, POLL
+from twopool.waits import until_set
 from twopool.wire.frames import Delivery
 
 BATCH = 1000
@@ -41,8 +41,7 @@ class Pages:
         held, heard_at = self.held, time.monotonic()
         while held.taken < self._goal:
             held.stirred.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(held.stirred.wait(), 2 * POLL)
+            await until_set(held.stirred, 2 * POLL)
             held.check()
             if held.stirred.is_set() or time.monotonic() - self._transport.heard_at < POLL:
                 heard_at = time.monotonic()

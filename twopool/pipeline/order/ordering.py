@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -17,6 +17,7 @@ from twopool.pipeline.order.journal import Journal
 from twopool.pipeline.order.pool import OrderedPool
 from twopool.pipeline.order.term import Term
 from twopool.pipeline.pool import Services
+from twopool.waits import until
 
 log = logging.getLogger("twopool.worker")
 
@@ -91,9 +92,7 @@ class Ordering:
         """Until the broker has taken back all that others held, later messages would come first."""
         await self._services.repair.check_may_consume(self._spec.name)
         pools = self._pools.values()
-        await self._until(
-            lambda: not any(p.execution.overdue for p in pools), LONGEST_WAIT_FOR_RUNS
-        )
+        await until(lambda: not any(p.execution.overdue for p in pools), LONGEST_WAIT_FOR_RUNS)
         queues = [journal, *(pool.consumers[0].queue for pool in pools)]
         began = self._services.clock.monotonic()
         while self.is_wanted and any([(await self._session.count(each))[1] for each in queues]):
@@ -139,8 +138,3 @@ class Ordering:
     async def _wait_for_change(self) -> None:
         await self._changed.wait()
         self._changed.clear()
-
-    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
-        deadline = self._services.clock.monotonic() + seconds
-        while not condition() and self._services.clock.monotonic() < deadline:
-            await asyncio.sleep(STEP)

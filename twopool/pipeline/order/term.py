@@ -5,7 +5,6 @@ import itertools
 import logging
 import math
 from collections.abc import Coroutine, Mapping
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -23,6 +22,7 @@ from twopool.pipeline.schedule.order import Sequencer
 from twopool.policy import moves
 from twopool.policy.labels import label_reader
 from twopool.policy.moves import Move
+from twopool.waits import until_set
 from twopool.wire.tables import raw_text
 
 log = logging.getLogger("twopool.worker")
@@ -189,7 +189,7 @@ class Term:
             elif (left := journal.renew_at - self._clock.monotonic()) <= 0:
                 await journal.write(sequencer.generation, {}, sequencer.recorded)
             else:
-                await _wait(self._has_changes, left + 0.001)
+                await until_set(self._has_changes, left + 0.001)
 
     async def _tick(self) -> None:
         for reader in self._readers:
@@ -213,7 +213,7 @@ class Term:
         self._has_work.clear()
         if not (sequencer.followed or sequencer.held_groups or any(r.task for r in self._readers)):
             overdue_in = (self._retries_due_ms + RETRY_GRACE_MS - self._clock.unix_ms()) / 1000
-            await _wait(self._has_work, max(overdue_in, CHECK_EVERY))
+            await until_set(self._has_work, max(overdue_in, CHECK_EVERY))
         await asyncio.sleep(TICK)
 
     async def _look_for_missing(self, now: float) -> None:
@@ -257,9 +257,3 @@ class Term:
     def _end(self, fault: BaseException | None) -> None:
         if not self.ended.done():
             self.ended.set_exception(fault or Unavailable(f"lost queue {self._journal.queue}"))
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(None if seconds == math.inf else seconds):
-            await event.wait()
