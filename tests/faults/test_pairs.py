@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.faults.rig import open_gate, queue
 from tests.faults.test_fleet import most_at_once
 from tests.support import eventually
@@ -23,6 +25,7 @@ def test_caps_and_order_hold_when_each_run_has_a_process_that_may_die(rig, ledge
         assert most_at_once([run for run in ledger.done() if run.group == group]) <= 2
 
 
+@pytest.mark.usefixtures("management_url")
 def test_a_paused_groups_replay_waits_where_status_and_export_know_of_it(rig, ledger, cli):
     rig.configure(GROUPED)
     (worker := rig.start()).wait_for("ready")
@@ -38,6 +41,10 @@ def test_a_paused_groups_replay_waits_where_status_and_export_know_of_it(rig, le
     exported = {each["name"] for each in json.loads(cli("export").stdout)["queues"]}
     assert {queue("secondary", "work:stopped"), queue("primary", "work:overflow-7")} < exported
 
+    rig.configure()  # a file that has lost its groups must not hide what they left
+    eventually(lambda: json.loads(cli("status", "--json").stdout)["overflow"] == {"work": 10})
+
+    rig.configure(GROUPED)
     assert cli("resume", "work", "--group", "c9").returncode == 0
     rig.settle()
     assert ledger.handled([failed])

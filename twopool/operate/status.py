@@ -1,7 +1,7 @@
 """What a namespace's queues hold now, who reads them, and what holds them up."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -69,7 +69,7 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
     levels = [names.level(level) for level in range(LEVELS)]
     shared = [*levels, names.stray, names.pauses, names.schedules, names.workers]
     own = {r: {role: names.queue(r, role) for role in QueueRole} for r in live.config.routes}
-    aside = {route: queues for route in own if (queues := _overflow_queues(live, route))}
+    aside = {route: queues for route in own if (queues := _overflow_queues(live, route, records))}
     every = [*shared, *(q for r in own for q in (*own[r].values(), *aside.get(r, ())))]
     found = await _look_at_all(live, every, records)
     pauses = await _if_able(live, read_pauses(live, PAUSES_TAKE), "pauses", unchecked) or []
@@ -114,13 +114,11 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
     )
 
 
-def _overflow_queues(live: LiveNamespace, route: str) -> list[str]:
-    further = plan.further_queues(route, live.config.routes[route])
-    return [
-        live.names.queue(*each)
-        for each in further
-        if ":overflow-" in each[0] or ":stopped" in each[0]
-    ]
+def _overflow_queues(live: LiveNamespace, route: str, existing: Container[str]) -> list[str]:
+    """Those that its settings need, and those that earlier settings have left."""
+    needed = plan.further_queues(route, live.config.routes[route])
+    names = {each: live.names.queue(*each) for each in plan.overflow_queues(route)}
+    return [name for each, name in names.items() if each in needed or name in existing]
 
 
 async def _if_able(

@@ -75,8 +75,11 @@ def further_queues(name: str, route: Route) -> list[tuple[str, QueueRole]]:
     if route.order:
         names = [journal(name), *(overflow(name, n) for n in range(OVERFLOW_QUEUES))]
         return [(each, QueueRole.PRIMARY) for each in names]
-    if not route.group:
-        return []
+    return overflow_queues(name) if route.group else []
+
+
+def overflow_queues(name: str) -> list[tuple[str, QueueRole]]:
+    """All that a route can have."""
     numbers = {QueueRole.PRIMARY: OVERFLOW_QUEUES, QueueRole.SECONDARY: STOPPED + 1}
     return [(overflow(name, n), role) for role, count in numbers.items() for n in range(count)]
 

@@ -44,7 +44,7 @@ class Control:
         trouble = Trouble(names, lambda: repair.request(next(iter(config.routes))))
         self.pausing = Pausing(pauses, peers, clock, trouble)
         self.ticker = Ticker(config, schedules, sender, peers, clock, trouble)
-        self.cancelling = cancels and Cancelling(cancels, session, names, clock)
+        self.cancelling = Cancelling(cancels, session, names, clock) if cancels else None
         self.reporting = Reporting(session, sender, peers, names, clock, trouble)
 
     async def start(self, pools: list[Pool]) -> None:
