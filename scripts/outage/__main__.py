@@ -20,16 +20,19 @@ from scripts.outage.provider import Provider, running_provider
 from scripts.outage.screen import Dashboard, Transcript, summary
 from scripts.outage.story import ROUTE, Story
 from twopool import Publisher
+from twopool.config import Route
 from twopool.devbroker.node import Node, throwaway_node
 from twopool.devbroker.processes import reserved_port, scratch_folder
 from twopool.errors import TwopoolError
 from twopool.headers import QueueRole
 from twopool.process_group import process_group
 from twopool.topology.names import Names
+from twopool.topology.plan import further_queues
 
 TOPOLOGY = Path(__file__).parents[2] / "topology" / "notifications"
 TWOPOOL = str(Path(sys.executable).with_name("twopool"))
 NAMES = Names("notifications")
+OVERFLOW = further_queues(ROUTE, Route(group={}))
 LEVELS_IN_USE = 7  # of the delay ladder: no delay here reaches 16 s
 FRAME_SECONDS = 0.25
 
@@ -79,6 +82,7 @@ async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
         ledger.depths[role] = await depth(NAMES.queue(ROUTE, role))
     levels = [await depth(NAMES.level(level)) for level in range(LEVELS_IN_USE)]
     ledger.depths["ladder"] = sum(levels)
+    ledger.depths["overflow"] = sum([await depth(NAMES.queue(*each)) for each in OVERFLOW])
 
 
 async def await_worker(channel: AbstractChannel, worker: Worker) -> None:

@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from scripts.outage.provider import Call
 
-KINDS = ("login codes", "receipts", "reminders")
+KINDS = ("login codes", "receipts", "reminders", "imported")
 URGENT = KINDS[0]
 
 
@@ -17,7 +17,7 @@ class Ledger:
         self.refused: Counter[str] = Counter()
         self.runs: Counter[str] = Counter()  # by pool, as are the failures
         self.failures: Counter[str] = Counter()
-        self.depths: Counter[str] = Counter()  # by place, and "ladder"
+        self.depths: Counter[str] = Counter()  # by place, "ladder" and "overflow"
         self.repeats = self.early = self.deepest = 0
         self.urgent_waits: list[float] = []  # milliseconds
         self._open: dict[str, tuple[str, float]] = {}
@@ -61,7 +61,7 @@ class Ledger:
 
     @property
     def backlog(self) -> int:
-        return self.depths["secondary"] + self.depths["ladder"]
+        return self.depths["secondary"] + self.depths["ladder"] + self.depths["overflow"]
 
     @property
     def unfinished(self) -> int:

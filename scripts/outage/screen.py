@@ -62,6 +62,7 @@ class Dashboard:
             figures = _counts(ledger.depths[pool], ledger.rate(pool), runs - failed, failed)
             table.add_row(f"{pool} pool", *figures, style=style)
         table.add_row("not yet due", *_counts(ledger.depths["ladder"]))
+        table.add_row("noisy customers", *_counts(ledger.depths["overflow"]))
         table.add_row("parked", *_counts(ledger.depths["parked"]))
         return table
 
@@ -91,6 +92,7 @@ class Transcript:
                 f"{pool} {ledger.depths[pool]:5,} waiting {ledger.rate(pool):4}/s"
                 for pool in ("primary", "secondary")
             )
+            pools += f" | noisy {ledger.depths['overflow']:5,}"
             wait = f"login code wait {_recent_wait(ledger):.1f} ms"
             self._console.out(f"{seconds:4.0f} s  {pools} | {wait}")
 

@@ -1,4 +1,4 @@
-"""What happens: the traffic, the outage and the recovery."""
+"""What happens: the traffic, the outage, the recovery, and a noisy customer."""
 
 import asyncio
 import time
@@ -14,9 +14,11 @@ CODES_PER_SECOND = 50
 RECEIPTS_PER_SECOND = 300
 MOST_UNTRIED = 12
 REMINDERS = 200
+CUSTOMERS = 40
+IMPORT_SIZE, IMPORT_STEP = 2000, 100
 CALM_SECONDS = 2
 RECOVERY_PATIENCE = 90
-CODE, RECEIPT, REMINDER = KINDS
+CODE, RECEIPT, REMINDER, IMPORTED = KINDS
 
 
 class Story:
@@ -33,7 +35,8 @@ class Story:
     async def _send(self, kind: str, to: str = "someone", delay: float | None = None) -> None:
         data = {"channel": "sms" if kind == CODE else "email", "to": to, "text": kind}
         message_id = self._ledger.expect(kind, delay or 0)
-        await self._publisher.publish(ROUTE, data, message_id=message_id, delay=delay)
+        group = "importer" if kind == IMPORTED else f"shop-{self._ledger.sent[kind] % CUSTOMERS}"
+        await self._publisher.publish(ROUTE, data, message_id=message_id, delay=delay, group=group)
 
     async def _steadily(self, kind: str, per_second: int, going: Callable[[], bool]) -> None:
         """A slow confirm does not hold up the next message."""
@@ -66,6 +69,11 @@ class Story:
         self.chapter = "E-mail is back: the secondary pool works off the backlog"
         self._provider.answers["email"] = HTTPStatus.OK
         await self._until_finished(RECEIPT, REMINDER)
+
+        self.chapter = f"One customer sends {IMPORT_SIZE:,} e-mails at once: the others go first"
+        for _ in range(IMPORT_SIZE // IMPORT_STEP):
+            await asyncio.gather(*(self._send(IMPORTED) for _ in range(IMPORT_STEP)))
+        await self._until_finished(IMPORTED)
 
     async def _until_finished(self, *kinds: str) -> None:
         ledger, patient = self._ledger, _for(RECOVERY_PATIENCE)

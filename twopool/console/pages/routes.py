@@ -97,6 +97,11 @@ def _fleet(visit: Visit, name: str) -> dict[str, object]:
         "open_breakers": sum(part.breaker_open for part in parts),
         "open_groups": sorted({group for part in parts for group in part.open_groups}),
         "noisy_groups": sorted({group for part in parts for group in part.noisy_groups}),
+        # A worker names only a few. Workers may name the same ones, so this is the least there are.
+        "counts": {
+            count: max((getattr(part, count) for part in parts), default=0)
+            for count in ("open_group_count", "noisy_group_count", "blocked_key_count")
+        },
         "blocked_keys": sorted(blocked.items(), key=lambda pair: -pair[1]),
     }
 
