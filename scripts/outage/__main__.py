@@ -82,7 +82,10 @@ async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
         ledger.depths[role] = await depth(NAMES.queue(ROUTE, role))
     levels = [await depth(NAMES.level(level)) for level in range(LEVELS_IN_USE)]
     ledger.depths["ladder"] = sum(levels)
-    ledger.depths["overflow"] = sum([await depth(NAMES.queue(*each)) for each in OVERFLOW])
+    ledger.depths["overflow"] = 0
+    for name, pool in OVERFLOW:
+        place = "overflow" if pool is QueueRole.PRIMARY else pool
+        ledger.depths[place] += await depth(NAMES.queue(name, pool))
 
 
 async def await_worker(channel: AbstractChannel, worker: Worker) -> None:

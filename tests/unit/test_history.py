@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -59,6 +60,13 @@ def test_a_wait_in_a_buffer_is_no_problem_and_stays_out_of_the_total():
     assert history.latest("a").median_wait == 20
     assert math.isnan(history.latest().median_wait)
     assert find_problems(now, history, None) == []
+
+
+def test_overflow_counts_with_its_own_pool():
+    history = History(ROUTES)
+    history.add(0, replace(status(secondary=1), overflow={"a": 30}, secondary_overflow={"a": 10}))
+    now = history.latest("a")
+    assert (now.overflow, now.secondary, now.backlog) == (20, 11, 31)
 
 
 def test_a_gap_is_drawn_as_one_and_old_points_go():

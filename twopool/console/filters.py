@@ -67,6 +67,8 @@ class Filters:
     def selection(self) -> Selection:
         query = self.query
         typed = [Where.parse(query["where"])] if "where" in query else []
+        # With a message's time, its ref need not be worked out for every other message.
+        since = self.number("at") if "ref" in query and "at" in query else None
         return Selection(
             route=self.route,
             reason=query.get("reason"),
@@ -74,6 +76,8 @@ class Filters:
             where=(*self.exact.values(), *typed),
             refs=frozenset([query["ref"]] if "ref" in query else []),
             limit=1 if "ref" in query else None,
+            before=since,
+            after=since,
         )
 
     def by(self, default: tuple[str, ...]) -> tuple[str, ...]:
@@ -85,10 +89,9 @@ class Filters:
         return tuple(dict.fromkeys(fields)) or default
 
     def number(self, key: str) -> int:
-        """Of a page, from 1."""
         text = self.query.get(key, "1")
-        if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
-            raise ConfigError(f"{key}={text[:80]}: a page's number is 1 or more")
+        if not (text.isascii() and text.isdigit() and len(text) < 16 and int(text)):
+            raise ConfigError(f"{key}={text[:80]}: write a whole number, 1 or more")
         return int(text)
 
     def described(self) -> list[tuple[str, str]]:
@@ -109,7 +112,7 @@ class Filters:
 
     def broad_link(self, *without: str) -> str:
         """Back from one row or message, to the list that it was in."""
-        return self.link("do", "ref", "expired", *self.exact, *without)
+        return self.link("do", "ref", "at", "expired", *self.exact, *without)
 
     def link(self, *without: str, **changes: object) -> str:
         """The query string for the same filters with these changes, from the first page."""

@@ -27,8 +27,8 @@ IDLE_SECONDS = 600
 class Look:
     """One snapshot, from when it is asked for until nobody has used it for a while."""
 
-    def __init__(self, looks: "Looks", kind: type[Messages], route: str | None) -> None:
-        self.id = secrets.token_hex(4)
+    def __init__(self, looks: "Looks", kind: type[Messages], route: str | None, name: str) -> None:
+        self.id = name
         self.kind, self.route = kind, route
         self.used = time.monotonic()
         self._looks = looks
@@ -90,14 +90,17 @@ class Looks:
     def take(self, kind: type[Messages], route: str | None) -> Look:
         """All routes wait in one ladder, so a look at it is always for all."""
         route = None if kind is Waiting else route
-        for look in self._kept:
-            is_new = look.age < SHARED_SECONDS and not look.job.error
-            if (look.kind, look.route) == (kind, route) and is_new:
-                return look
+        last = next((look for look in self._kept if (look.kind, look.route) == (kind, route)), None)
+        if last and last.age < SHARED_SECONDS and not last.job.error:
+            return last
+        self._drop(lambda look: look is last)
         by_use = sorted(self._kept, key=lambda look: -look.used)
         self._drop(lambda look: look in by_use[MOST_LOOKS - 1 :])
         self._began[kind] = time.monotonic()
-        self._kept.append(look := Look(self, kind, route))
+        # With the last one's id, whoever was paging through that goes on in this one.
+        self._kept.append(
+            look := Look(self, kind, route, last.id if last else secrets.token_hex(4))
+        )
         return look
 
     def age(self, kind: type[Messages]) -> float:

@@ -31,7 +31,7 @@ class Point(NamedTuple):
     waiting: float = NAN
     secondary: float = NAN
     parked: float = NAN
-    overflow: float = NAN  # set aside for noisy groups and blocked keys
+    overflow: float = NAN  # fresh, and set aside for noisy groups and blocked keys
     median_wait: float = NAN  # of fresh messages
     p99_wait: float = NAN
     primary_runs: float = NAN
@@ -87,9 +87,9 @@ class History:
             name: self._rates(name)._replace(
                 primary=_depth(queues[QueueRole.PRIMARY]),
                 waiting=waiting[name],
-                secondary=_depth(queues[QueueRole.SECONDARY]),
+                secondary=_due(status, name),
                 parked=_depth(queues[QueueRole.PARKED]),
-                overflow=status.overflow.get(name, 0),
+                overflow=status.overflow.get(name, 0) - status.secondary_overflow.get(name, 0),
             )
             for name, queues in status.routes.items()
         }
@@ -128,14 +128,11 @@ class History:
         def ended(pool: str, *outcomes: str) -> float:
             return sum(counts.get(f"messages {pool} {each}", [0])[0] for each in outcomes)
 
-        before, now = (
-            each.routes[route][QueueRole.SECONDARY].ready or 0
-            for each in (self._status or status, status)
-        )
+        growth = _due(status, route) - _due(self._status or status, route)
         return Flow(
             failed=ended("primary", "retried", "scheduled", "demoted"),
             finished=ended("secondary", "succeeded", "folded", "parked", "suspected"),
-            growth=now - before,
+            growth=0 if math.isnan(growth) else growth,
         )
 
     def _rates(self, route: str) -> Point:
@@ -186,6 +183,11 @@ def _hold(route: Route) -> float:
 
 def _depth(queue: QueueStatus) -> float:
     return NAN if queue.ready is None else queue.ready
+
+
+def _due(status: Status, route: str) -> float:
+    own = _depth(status.routes[route][QueueRole.SECONDARY])
+    return own + status.secondary_overflow.get(route, 0)
 
 
 def _add(counts: dict[str, list[float]], key: str, values: list[float]) -> None:
