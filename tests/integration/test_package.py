@@ -163,3 +163,13 @@ def test_type_checkers_accept_right_code_and_find_the_wrong(wheel, write, checke
     found = {int(line.split(":")[1]) for line in report.splitlines() if " error: " in line}
     lines = enumerate(file.read_text().splitlines(), 1)
     assert found == {number for number, line in lines if line.endswith("# wrong")}, report
+
+
+def test_the_wheel_has_the_consoles_files_and_names_the_extra_that_it_needs(wheel):
+    def files(folder):
+        return {file.relative_to(folder) for file in folder.glob("[st]*/**/*") if file.is_file()}
+
+    [installed] = wheel.parent.glob("lib/*/site-packages/twopool/console")
+    assert files(installed) == files(ROOT / "twopool" / "console") != set()
+    done = subprocess.run([wheel / "twopool", "console"], capture_output=True, text=True)
+    assert (done.returncode, "needs the console extra" in done.stderr) == (2, True)

@@ -85,11 +85,14 @@ def test_a_routes_share_of_the_ladder_follows_its_failures_from_the_last_look():
     history.add(0, status(ladder=100, w={}))
     assert math.isnan(history.latest("b").waiting)
 
-    scheduled = Row({"route": "b", "reason": "scheduled"}, None, count=100)
+    scheduled = Row({"route": "b", "reason": "scheduled"}, None, count=100, next_due=9000)
     history.shares.count(Summary(Selection(), ("route", "reason"), [scheduled]))
     counters = {"messages a primary retried": [500], "messages a secondary succeeded": [50]}
     history.add(2, status(ladder=540, secondary=30, w=counters))
     assert [history.latest(route).waiting for route in ROUTES] == pytest.approx([420, 120])
+
+    history.add(3, status(ladder=100, secondary=30, w=counters))  # none of b's is due yet
+    assert [history.latest(route).waiting for route in ROUTES] == [0, 100]
 
     history.add(4, status(ladder=0, w=counters))
     assert [history.latest(route).waiting for route in ROUTES] == [0, 0]

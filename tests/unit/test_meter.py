@@ -125,3 +125,11 @@ def test_the_wait_is_counted(headers, wait):
 )
 def test_an_address_is_loopback_unless_it_names_a_host(written, host):
     assert Address.parse(written) == (host, 91)
+
+
+def test_a_wait_in_an_overflow_queue_is_counted_apart():
+    meter, noisy = new_meter(), job(b"noisy")
+    noisy.overflow = 0
+    ran(meter, [noisy], 8, 8)
+    ran(meter, [job(b"quiet", arrived=8)], 9, 9)
+    assert (meter.waits.sum, meter.overflow_waits.sum) == (1, 8)

@@ -56,7 +56,9 @@ def rate(value: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None or math.isnan(seconds):
         return UNKNOWN
-    return f"{seconds * 1000:.1f}ms" if 0 < seconds < 0.00995 else format_duration(seconds)
+    return (
+        f"{max(seconds * 1000, 0.1):.1f}ms" if 0 < seconds < 0.00995 else format_duration(seconds)
+    )
 
 
 def plural(number: int, noun: str) -> str:

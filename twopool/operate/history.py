@@ -82,7 +82,7 @@ class History:
         else:
             self._steps.clear()
         flows = {name: self._flow(name, status, counts.get(name, {})) for name in status.routes}
-        waiting = self.shares.advance(status.ladder, flows)
+        waiting = self.shares.advance(status.ladder, flows, 1000 * at)
         points = {
             name: self._rates(name)._replace(
                 primary=_depth(queues[QueueRole.PRIMARY]),

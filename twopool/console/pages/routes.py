@@ -79,7 +79,7 @@ async def route(visit: Visit) -> Response:
         name,
         flow=_flows(visit, [name])[0],
         route=settings,
-        settings=list(settings_of(settings)),
+        settings=sorted(settings_of(settings), key=lambda setting: not setting[2]),
         retries=_retries(settings.retry),
         fleet=_fleet(visit, name),
     )

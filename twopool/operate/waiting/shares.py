@@ -30,6 +30,7 @@ class Shares:
     def __init__(self, routes: Iterable[str]) -> None:
         self._retries = dict.fromkeys(routes, 0.0)
         self._scheduled: Counter[str | None] = Counter()
+        self._not_before: list[tuple[int, int]] = []  # when a row's first is due, and its count
         self.is_exact = True
         self.unexplained = 0.0
 
@@ -37,14 +38,16 @@ class Shares:
         """Start anew from a look's summary by route and reason."""
         self._retries = dict.fromkeys(self._retries, 0.0)
         self._scheduled.clear()
+        self._not_before.clear()
         for row in summary.rows:
             route = row.values["route"]
             if route in self._retries and row.values["reason"] != SCHEDULED:
                 self._retries[route] += row.count
             else:
                 self._scheduled[route] += row.count
+                self._not_before.append((row.next_due or 0, row.count))
 
-    def advance(self, total: int, flows: Mapping[str, Flow]) -> dict[str, float]:
+    def advance(self, total: int, flows: Mapping[str, Flow], now_ms: float) -> dict[str, float]:
         """Each route's share of `total`, or NaN where nothing is known."""
         retries, scheduled = self._retries, self._scheduled
         self.is_exact, self.unexplained = not total or len(retries) == 1, 0
@@ -54,8 +57,12 @@ class Shares:
         for route, flow in flows.items():
             retries[route] = max(retries[route] + flow.failed - flow.finished - flow.growth, 0)
         explained = sum(retries.values())
+        room = max(total - sum(count for due, count in self._not_before if due > now_ms), 0)
+        if explained > room:
+            retries.update({route: count * room / explained for route, count in retries.items()})
+            explained = room
         rest = total - explained
-        if rest < 0 or (not scheduled and rest <= NEGLIGIBLE * total):
+        if not scheduled and rest <= NEGLIGIBLE * total:
             return {route: count * total / explained for route, count in retries.items()}
         if not scheduled:
             self.unexplained = rest
