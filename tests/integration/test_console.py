@@ -251,6 +251,25 @@ def test_it_is_mounted_under_a_prefix_behind_the_applications_login(declared, pa
     assert "ann at testclient began: Purge 1 parked message (all routes)." in caplog.messages
 
 
+def test_one_group_is_paused_for_a_while_and_resumed(write, client, visit):
+    write("twopool.toml", 'namespace = "shop"\nroutes.hooks.group = {}')
+    declare()
+    web, form = visit(), {"group": "a&b\tc", "pool": "secondary"}
+    page = web.post("/routes/hooks/pause", data=form | {"for": "soon"})
+    assert (page.status_code, "write a duration" in page.text) == (400, True)
+
+    settled(web, web.post("/routes/hooks/pause", data=form | {"for": "1h"}))
+    [pause] = json.loads(twopool("status", "--json").stdout)["pauses"]
+    assert (pause["group"], pause["pool"], pause["by"]) == (
+        *form.values(),
+        "token holder at testclient",
+    )
+    fields = r'type="hidden" name="(pool|\w+\.group)" value="([^"]*)"'
+    resume = dict(eventually(lambda: re.findall(fields, web.get("/routes/hooks").text)))
+    settled(web, web.post("/routes/hooks/resume", data=resume))
+    assert json.loads(twopool("status", "--json").stdout)["pauses"] == []
+
+
 def test_drift_names_what_is_missing(declared, visit, client):
     client.delete_queue("shop.audit.parked")
     web = visit()

@@ -69,6 +69,14 @@ def test_overflow_counts_with_its_own_pool():
     assert (now.overflow, now.secondary, now.backlog) == (20, 11, 31)
 
 
+def test_a_look_at_the_ladder_makes_no_dip():
+    history = History(ROUTES)
+    history.add(0, status(ladder=900))
+    history.add(2, replace(status(ladder=5), ladder_is_held=True))
+    history.add(4, status(ladder=800))
+    assert [point.waiting for point in history.last(3)] == [900, 900, 800]
+
+
 def test_a_gap_is_drawn_as_one_and_old_points_go():
     history = History(ROUTES)
     for at in range(0, 4000, 100):

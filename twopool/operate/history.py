@@ -82,13 +82,14 @@ class History:
         else:
             self._steps.clear()
         flows = {name: self._flow(name, status, counts.get(name, {})) for name in status.routes}
-        waiting = self.shares.advance(status.ladder, flows, 1000 * at)
+        ladder = _unless_held(status.ladder, status.ladder_is_held, self.latest().waiting)
+        waiting = self.shares.advance(ladder, flows, 1000 * at)
         points = {
             name: self._rates(name)._replace(
                 primary=_depth(queues[QueueRole.PRIMARY]),
                 waiting=waiting[name],
                 secondary=_due(status, name),
-                parked=_depth(queues[QueueRole.PARKED]),
+                parked=_parked(queues[QueueRole.PARKED], self.latest(name)),
                 overflow=status.overflow.get(name, 0) - status.secondary_overflow.get(name, 0),
             )
             for name, queues in status.routes.items()
@@ -97,7 +98,7 @@ class History:
             depth: sum(filter(math.isfinite, (getattr(each, depth) for each in points.values())))
             for depth in ("primary", "secondary", "parked", "overflow")
         }
-        self._append(at, points | {ALL: self._rates(ALL)._replace(waiting=status.ladder, **totals)})
+        self._append(at, points | {ALL: self._rates(ALL)._replace(waiting=ladder, **totals)})
         self._workers, self._status = workers, status
 
     def add_gap(self, at: float) -> None:
@@ -183,6 +184,15 @@ def _hold(route: Route) -> float:
 
 def _depth(queue: QueueStatus) -> float:
     return NAN if queue.ready is None else queue.ready
+
+
+def _parked(queue: QueueStatus, before: Point) -> float:
+    return _unless_held(_depth(queue), bool(queue.consumers), before.parked)
+
+
+def _unless_held(ready: float, is_held: bool, before: float) -> float:
+    """The broker does not count what a command is looking at, so the last count stands."""
+    return before if is_held and before > ready else ready
 
 
 def _due(status: Status, route: str) -> float:

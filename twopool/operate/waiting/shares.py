@@ -47,7 +47,7 @@ class Shares:
                 self._scheduled[route] += row.count
                 self._not_before.append((row.next_due or 0, row.count))
 
-    def advance(self, total: int, flows: Mapping[str, Flow], now_ms: float) -> dict[str, float]:
+    def advance(self, total: float, flows: Mapping[str, Flow], now_ms: float) -> dict[str, float]:
         """Each route's share of `total`, or NaN where nothing is known."""
         retries, scheduled = self._retries, self._scheduled
         self.is_exact, self.unexplained = not total or len(retries) == 1, 0
