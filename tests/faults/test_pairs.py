@@ -48,3 +48,12 @@ def test_a_paused_groups_replay_waits_where_status_and_export_know_of_it(rig, le
     assert cli("resume", "work", "--group", "c9").returncode == 0
     rig.settle()
     assert ledger.handled([failed])
+
+
+def test_batches_fold_when_each_has_a_process(rig, ledger, cli):
+    folds = 'kind = "reference"\ndedup = { key = "json:key" }\nbuffer = { size = 3 }'
+    rig.configure(f'{GROUPED}executor = "process"\n{folds}')
+    rig.send_all([{"customer": n % 2, "key": n % 3, "fail": 1} for n in range(60)])
+    rig.start().wait_for("ready")
+    rig.settle()
+    assert len({(run.group, run.key) for run in ledger.done()}) == 6

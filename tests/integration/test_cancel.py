@@ -10,6 +10,8 @@ from tests.support import soon
 from tests.support.embedded import Runs, running, shop
 from tests.support.operator import operator
 from twopool import ConfigError, Publisher, Unavailable, Unroutable
+from twopool.operate.messages.selection import Selection
+from twopool.operate.parked.queue import Parked
 from twopool.operate.status import read_status
 from twopool.worker import health
 
@@ -131,3 +133,16 @@ async def test_cancelling_the_retry_of_an_ordered_key_lets_the_key_go_on(client,
         await app.publish_many("orders", [{"order": 7, "step": s} for s in ("fails", "follows")])
         await soon(lambda: len(ran) == 2, timeout=20)
         assert (ran, cancelled(worker, "orders")) == (["fails", "follows"], 1)
+
+
+async def test_an_old_cancel_does_not_reach_the_replay_of_a_later_use_of_the_id(client, store):
+    app = shop(emails={"retry": {"attempts": 1}})
+    runs, ids = Runs(app, "emails", RuntimeError("down")), ["r1", "r2", "r3"]
+    async with running(app) as worker, operator(app) as live:
+        for id in ids:
+            await app.cancel("emails", id)
+            await app.publish("emails", id, message_id=id)
+        await soon(lambda: client.count("shop.emails.parked") == 3)
+        assert (await Parked(live, Selection("emails")).replay()).replayed == 3
+        await soon(lambda: len(runs) + cancelled(worker) == 6)
+    assert sorted(run.data for run in runs if run.pool == "secondary") == ids

@@ -39,7 +39,7 @@ class Parked(Messages):
         rewriter = Rewriter(
             lambda message: self._seal_afresh(*message.opened),
             "delivery_mode",
-            *header_names("replayed"),
+            *header_names("sent", "replayed"),
         )
 
         def is_wanted(message: StoredMessage) -> bool:
@@ -68,8 +68,9 @@ class Parked(Messages):
         return is_past or about.reason == Reason.EXPIRED
 
     def _seal_afresh(self, envelope: Envelope, headers: Headers) -> tuple[bytes, bytes]:
-        expires = None if self._has_expired(headers) else headers.expires
-        return envelope.seal(headers.afresh()._replace(expires=expires, replayed=self._began_ms))
+        """It counts as sent now, so that no earlier cancel of its id reaches it."""
+        expires, now = None if self._has_expired(headers) else headers.expires, self._began_ms
+        return envelope.seal(headers.afresh()._replace(expires=expires, sent=now, replayed=now))
 
     @cached_property
     def _origins(self) -> dict[str, Origin]:
