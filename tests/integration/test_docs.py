@@ -86,6 +86,11 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
+@pages_with()
+def test_no_page_is_long(page):
+    assert len(re.findall(r"\S*\w\S*", page.read_text())) <= 2500
+
+
 def test_the_index_lists_every_page():
     index = (DOCS / "README.md").read_text()
     pages = {str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md")}
