@@ -392,6 +392,20 @@ async def test_no_update_is_lost_when_redis_dies_and_returns(client, shared_stor
         await finished(source.total(), worker)
 
 
+async def test_a_message_that_finds_redis_dead_waits_for_no_lease(
+    client, shared_store, redis_server
+):
+    app = shop(prices={"dedup": BY_SKU, "timeout": "10m"})
+    runs = Runs(app, "prices")
+    async with running(app):
+        await app.publish("prices", {"sku": 1})
+        await soon(lambda: len(runs) == 1)
+        redis_server.kill()
+        await app.publish("prices", {"sku": 2})
+        await soon(lambda: len(runs) == 2)
+    assert [run.data for run in runs] == [{"sku": 1}, {"sku": 2}]
+
+
 @pytest.mark.timeout(sized(180, 1800))
 def test_memory_is_bounded_however_many_keys_there_are(url):
     count = sized(2 * KEPT + 1, 10_000_000)

@@ -123,7 +123,7 @@ class Dispatcher:
         if refusals := await leases.reserve(asked):
             runs = [run for run in asked if run.lease is not None]
         scheduler.refused(len(asked), refusals, self._now())
-        verdicts = await leases.acquire(scheduler.claim(runs))
+        verdicts = await leases.acquire(runs, scheduler.claim(runs))
         self._asking -= len(asked)
         needed = scheduler.decide(runs, verdicts, self._now())
         if len(needed) < len(runs):

@@ -121,11 +121,12 @@ class Job:
 class Lease:
     """The store's leave for a run, which holds only as long as the view's `epoch` does."""
 
-    __slots__ = ("epoch", "grant")
+    __slots__ = ("epoch", "grant", "issuer")
 
     def __init__(self, epoch: tuple[int, int, bool], grant: Grant | None = None) -> None:
         self.epoch = epoch
         self.grant = grant
+        self.issuer = epoch[0]  # the count of lapses of the store that gave its tickets
 
 
 class Run:

@@ -49,8 +49,13 @@ class Leases:
                 self._hear(run.group, is_open)
         return refused
 
-    async def acquire(self, claims: list[Claim]) -> list[Verdict]:
-        return await self._store.begin(claims, self._rules) if claims else []
+    async def acquire(self, runs: list[Run], claims: list[Claim]) -> list[Verdict]:
+        verdicts = await self._store.begin(claims, self._rules) if claims else []
+        if not self.are_current(runs):  # another store may have answered, and must be told too
+            for run in runs:
+                assert run.lease is not None
+                run.lease.issuer = self._store.lapses
+        return verdicts
 
     def are_current(self, runs: list[Run]) -> bool:
         """Whether the view is still the one under which they were reserved together."""
@@ -65,7 +70,7 @@ class Leases:
         finished = [
             (claim.key, ticket, have_ended and not (run.failures and job in run.failures))
             for run, lease in leased
-            if lease.epoch[0] == lapses  # or else its tickets are from another store
+            if lease.issuer == lapses  # or else its tickets are from another store
             for job, claim, ticket in run.tickets
         ]
         answers = iter(await self._store.finish(finished, self._rules) if finished else ())
@@ -73,7 +78,7 @@ class Leases:
         for run, lease in leased:
             run.endings = endings = {}
             for job, claim, _ in run.tickets:
-                stamp, overtaken = next(answers) if lease.epoch[0] == lapses else UNKNOWN_ENDING
+                stamp, overtaken = next(answers) if lease.issuer == lapses else UNKNOWN_ENDING
                 if lease.epoch != epoch:  # another worker may have run its key meanwhile
                     stamp, overtaken = UNKNOWN_ENDING.stamp, True
                 endings[job] = stamp, must_run_again(claim, overtaken, rules)
