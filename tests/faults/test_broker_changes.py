@@ -142,8 +142,13 @@ def test_a_long_timeout_is_asked_of_the_broker_or_refused_with_what_to_set(rig, 
     rig.configure('[routes.work]\ntimeout = "1h"')
     worker = rig.start()
     if tuple(map(int, node.version.split(".")[:2])) >= (4, 3):
-        consumers = eventually(lambda: node.api("GET", "consumers", rig.client.vhost))
-        assert consumers[0]["arguments"]["x-consumer-timeout"] == 4_200_000
+
+        def of_the_route():
+            consumers = node.api("GET", "consumers", rig.client.vhost)
+            return [each for each in consumers if each["queue"]["name"].startswith("lab.work.")]
+
+        timeouts = {each["arguments"]["x-consumer-timeout"] for each in eventually(of_the_route)}
+        assert timeouts == {4_200_000}
     else:
         assert worker.wait() == 2
         assert "consumer_timeout = 4200000" in worker.output

@@ -135,7 +135,9 @@ def test_adopted_tasks_keep_their_times_until_an_operator_overrules_them(
     old, eta = celery(), datetime.now(UTC).replace(microsecond=0) + timedelta(days=3)
     old.send_task("remind", task_id="later", eta=eta)
     old.send_task("remind", task_id="now")
-    old.send_task("remind", task_id="stale", countdown=DAY, expires=5)
+    # Celery's expires= would also have the broker drop it, perhaps before it is adopted.
+    expires = {"expires": (datetime.now(UTC) + timedelta(seconds=2)).isoformat()}
+    old.send_task("remind", task_id="stale", countdown=DAY, headers=expires)
     answer(cli, "declare", "--adopt", "celery", "--route", "tasks")
     assert client.count("celery") == 0
     due = answer(cli, "waiting", "show", "tasks", "--id", "later")["due"]

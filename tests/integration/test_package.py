@@ -116,7 +116,7 @@ def test_the_wheel_has_every_file_of_the_package_and_no_other(wheel):
 
     (installed,) = wheel.parent.glob("lib/*/site-packages/twopool")
     assert files(installed) == files(ROOT / "twopool")
-    assert {"py.typed", "stores/dedup.lua", "cli/starter/twopool.toml"} <= files(installed)
+    assert {"py.typed", "fleet/dedup.lua", "cli/starter/twopool.toml"} <= files(installed)
     (record,) = installed.parent.glob("twopool-*/RECORD")
     tops = {line.split("/")[0] for line in record.read_text().splitlines()}
     assert tops == {"..", "twopool", record.parent.name}
