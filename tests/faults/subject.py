@@ -56,6 +56,7 @@ MISDEEDS = {
     "spin": spin,
     "backtrack": lambda message: re.match(r"(a+)+$", "a" * 50 + "!"),
     "block": lambda message: time.sleep(message.data["seconds"]),
+    "block once": lambda message: time.sleep(message.data["seconds"] * (message.attempt == 1)),
     "allocate": lambda message: b"x" * message.data["bytes"],
     "hang": lambda message: threading.Event().wait(),
 }

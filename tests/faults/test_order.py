@@ -156,3 +156,16 @@ def test_a_pause_keeps_the_order(rig, ledger, cli, pool):
     assert cli("resume", "work", *pool).returncode == 0
     rig.settle()
     assert (ledger.out_of_order(), ledger.duplicates) == ({}, 0)
+
+
+@pytest.mark.parametrize("processes", ["0", "1"])
+def test_a_thread_that_outlives_its_timeout_ends_before_its_key_goes_on(rig, ledger, processes):
+    rig.configure(f'{ORDERED.replace("work", "plain")}timeout = "500ms"\n[routes.other]')
+    start(rig, "--processes", processes)
+    neighbour = rig.send("other", gate="end")  # so that the process is not replaced at once
+    eventually(lambda: ledger.started([neighbour]))
+    slow, next_one = rig.send_all(
+        [{"order": "a", "do": "block once", "seconds": 3}, {"order": "a"}], "plain"
+    )
+    eventually(lambda: ledger.successes(slow) == 2 and ledger.successes(next_one))
+    assert [run.id for run in ledger.done()] == [slow, slow, next_one]

@@ -47,7 +47,7 @@ class Term:
         self._primary, self._secondary = pools[QueueRole.PRIMARY], pools[QueueRole.SECONDARY]
         spec = self._primary.spec
         assert spec.route.order is not None
-        hold_limit = spec.config.hold_limit(spec.route)
+        self._hold_limit = hold_limit = spec.config.hold_limit(spec.route)
         self.sequencer = Sequencer(state.generation, journal.term, state.keys)
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -61,6 +61,7 @@ class Term:
             Reader(number, consumer, self.sequencer, session, hold_limit)
             for number, consumer in self._primary.stores.items()
         ]
+        self._behind_overdue: list[Job] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_changes, self._has_work = asyncio.Event(), asyncio.Event()
         self._is_flush_due = False
@@ -166,6 +167,7 @@ class Term:
         for job, move in copies:
             self._primary.settler.move(job, move)
         primary = QueueRole.PRIMARY
+        ready = self._without_overlap(ready, now)
         fresh = [job for job in ready if job.role is primary]
         self._primary.schedule(fresh)
         if len(fresh) < len(ready):
@@ -173,6 +175,18 @@ class Term:
         if not sequencer.is_recorded:
             self._has_changes.set()
         self._has_work.set()
+
+    def _without_overlap(self, ready: list[Job], now: float) -> list[Job]:
+        """A thread outlives its timeout, and must not write after its key's later messages."""
+        overdue = [self._primary.execution.overdue, self._secondary.execution.overdue]
+        if not (any(overdue) or self._behind_overdue):
+            return ready
+        names = {self._name(job) for runs in overdue for run in runs.values() for job in run.jobs}
+        jobs, free, self._behind_overdue = self._behind_overdue + ready, [], []
+        for job in jobs:
+            must_wait = job.sequence.name in names and now - job.arrived < self._hold_limit / 2
+            (self._behind_overdue if must_wait else free).append(job)
+        return free
 
     def _review(self, now: float) -> None:
         self._reviewed_at, pool = now, self._primary
@@ -211,7 +225,8 @@ class Term:
     async def _rest(self) -> None:
         sequencer = self.sequencer
         self._has_work.clear()
-        if not (sequencer.followed or sequencer.held_groups or any(r.task for r in self._readers)):
+        waits = (sequencer.followed, sequencer.held_groups, self._behind_overdue)
+        if not (any(waits) or any(reader.task for reader in self._readers)):
             overdue_in = (self._retries_due_ms + RETRY_GRACE_MS - self._clock.unix_ms()) / 1000
             await until_set(self._has_work, max(overdue_in, CHECK_EVERY))
         await asyncio.sleep(TICK)
