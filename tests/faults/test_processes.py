@@ -104,8 +104,9 @@ def test_a_killed_process_is_replaced_with_no_new_import_and_costs_no_attempt(
         "import sqlite3; held = sqlite3.connect('data'); held.execute('create table if not exists t (c)')",  # noqa: E501
         "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()",
         "from ctypes import *; c = CDLL(None); c.pthread_create(byref(c_ulong()), None, c.pause, None)",  # noqa: E501
+        "import numpy; held = numpy.random.default_rng()",
     ],
-    ids=["socket", "database", "thread", "native thread"],
+    ids=["socket", "database", "thread", "native thread", "random generator"],
 )
 def test_what_an_import_opens_or_starts_belongs_to_one_process(rig, write, resource):
     write(

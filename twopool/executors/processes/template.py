@@ -10,6 +10,7 @@ import logging
 import os
 import socket
 import stat
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -80,6 +81,8 @@ def _unforkable(before: set[int]) -> str | None:
         mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
         if not (stat.S_ISCHR(mode) or flags & os.O_APPEND):
             return "opens a file or a connection"
+    if "numpy.random" in sys.modules:  # unlike `random`, it would repeat its numbers in each fork
+        return "loads NumPy's random generators"
     return "starts a thread in native code" if _has_native_threads() else None
 
 
