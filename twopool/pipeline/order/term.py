@@ -182,7 +182,8 @@ class Term:
         if not (any(overdue) or self._behind_overdue):
             return ready
         names = {self._name(job) for runs in overdue for run in runs.values() for job in run.jobs}
-        jobs, free, self._behind_overdue = self._behind_overdue + ready, [], []
+        free: list[Job] = []
+        jobs, self._behind_overdue = self._behind_overdue + ready, []
         for job in jobs:
             must_wait = job.sequence.name in names and now - job.arrived < self._hold_limit / 2
             (self._behind_overdue if must_wait else free).append(job)
