@@ -72,6 +72,7 @@ class Headers(NamedTuple):
     stamp: str | None = None
     position: str | None = None  # its place among the messages of its key, on an ordered route
     again: int | None = None  # it repairs a run that may have overwritten newer data
+    folded: int | None = None  # it stands for duplicates too
 
     @classmethod
     def read(cls, entries: list[Entry]) -> tuple[Self, list[str]]:

@@ -167,6 +167,17 @@ def test_folded_duplicates_run_unless_all_are_cancelled(cancels):
         assert succeeded(harness) == ([] if cancels == "abc" else [1])
 
 
+@pytest.mark.parametrize("delay", [None, 5])
+def test_the_retry_of_folded_duplicates_outlives_the_cancel_of_one(delay):
+    with Harness(app_with(["folding", "buffer"], rest)) as harness:
+        harness.fail("work")
+        for id in "ab":
+            harness.publish("work", call(1), delay=delay, message_id=id)
+        harness.cancel("work", "b")
+        harness.drain()
+        assert succeeded(harness) == [1]
+
+
 def test_a_cancel_reaches_a_keys_retry_and_its_scheduled_follower():
     with Harness(app_with(["order"], rest)) as harness:
         harness.fail("work", times=8)

@@ -70,6 +70,8 @@ class Job:
     def headers(self) -> Headers:
         """For a copy of it."""
         headers = self.open().headers
+        if self.copies > 1:
+            headers = headers._replace(folded=1)
         return headers if self.group is None else headers._replace(group=self.group)
 
     def message(self, decode: Decoder = decode_json) -> Message[Any]:
