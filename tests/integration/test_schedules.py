@@ -118,12 +118,15 @@ async def test_a_deleted_record_is_made_again_and_no_tick_is_lost_or_repeated(cl
 
 @pytest.mark.parametrize(("missed", "late"), [("once", 1), ("skip", 0)])
 async def test_downtime(client, missed, late):
-    app, runs = ticking(1, missed)
+    every = 4  # the worker has this long to start, before the next tick is a missed one too
+    app, runs = ticking(every, missed)
     async with running(app):
         await runs.reach(1)
     stopped = time.time()
-    await asyncio.sleep(3.1 - stopped % 1)
+    await asyncio.sleep(2 * every + 0.1 - stopped % every)
     started = time.time()
     async with running(app):
         await soon(lambda: max(seconds(runs)) > started)
-    assert [at for at in seconds(runs) if stopped < at < started] == [int(started)] * late
+    assert [at for at in seconds(runs) if stopped < at < started] == [
+        started // every * every
+    ] * late
