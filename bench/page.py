@@ -48,7 +48,8 @@ def _tables(results: Results) -> Iterator[str]:
     yield "# Benchmark results"
     yield (
         f"`scripts/bench --save` writes this file from `{FILE.name}`. "
-        "[Performance](../docs/performance.md) has the method."
+        "[Performance](../docs/performance.md) has the method. "
+        "A column such as `/ pika` gives each rate as a multiple of that contestant's."
     )
     yield f"{results['machine']}. {packages}."
     yield "\n".join(f"- **{name}**: {text}" for name, text in results["settings"].items())

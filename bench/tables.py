@@ -4,7 +4,6 @@ from bench.results import Entry, Standings, best, median, values, was_cut_off
 
 TIE_MS = 5
 NEAR_IDLE_MS = 100
-RIVALS = {"peer": "best framework", "client": "best client", "limit": "bare socket"}
 LABELS = {  # the first that a scene has is its main figure
     "rate": "messages/s",
     "cpu": "CPU µs each",
@@ -46,23 +45,19 @@ def figure(entry: Entry, metric: str) -> str:
 
 def _ratios(entry: Entry, standings: Standings) -> dict[str, str]:
     """Against the best of each kind of rival, or else against the first row."""
-    rivals = {
-        whom: name for role, whom in RIVALS.items() if (name := best(standings, role, "rate"))
-    }
-    if "released" in standings:
-        rivals["released"] = "released"
-    return {
-        f"/ {whom}": f"{median(entry, 'rate') / max(median(standings[name], 'rate'), 1):.2f}"
-        for whom, name in (rivals or {"first row": next(iter(standings))}).items()
-    }
+    rivals = [best(standings, role, "rate") for role in ("peer", "client", "limit")]
+    names = [name for name in (*rivals, "released") if name in standings] or [*standings][:1]
+    rate = median(entry, "rate")
+    return {f"/ {name}": f"{rate / max(median(standings[name], 'rate'), 1):.2f}" for name in names}
 
 
 def _gaps(name: str, standings: Standings, idle: Standings) -> dict[str, str]:
     wait = median(standings[name], "p99")
     calm = idle.get(name.partition("+")[0]) if wait < NEAR_IDLE_MS else None
     gaps = {"p99 over idle, ms": f"{wait - median(calm, 'p99'):+,.1f}" if calm else ""}
-    if "twopool" in standings and standings[name]["role"] == "peer":
-        gap = wait - median(standings["twopool"], "p99")
+    first = next(iter(standings.values()))
+    if first["role"] == "ours" and standings[name]["role"] == "peer":
+        gap = wait - median(first, "p99")
         gaps["beside twopool"] = "tie" if abs(gap) <= TIE_MS else "behind" if gap > 0 else "ahead"
     return gaps
 
