@@ -70,6 +70,7 @@ class _Traced(Job):
 
     role = QueueRole.PRIMARY
     is_lost = can_expire = False
+    group = envelope = None
 
     def __init__(self, sent: float, key: int, delivery: Any) -> None:
         self.delivery, self.key, self.claim, self.copies = delivery, key, None, 1

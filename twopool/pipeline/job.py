@@ -1,6 +1,7 @@
 """What passes from stage to stage: a delivery as a job, and the jobs of one call as a run."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from twopool.bodies.decode import Decoder, decode_json
@@ -29,24 +30,23 @@ class Token:
         self._forgotten.append(self.number)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
     """A delivery on its way through a pool."""
 
+    delivery: Delivery
+    source: Subscription  # never a channel number, which a later channel may have too
+    role: QueueRole
+    arrived: float
     envelope: Envelope | None = None  # most fresh messages are never opened
     claim: Claim | None = None  # only on a route that folds
     token: Token | None = None
     group: str | None = None
     overflow: int | None = None  # the number of the overflow queue that it came from
     sequence: Any = None  # its key on an ordered route, while it is that key's current job
-    copies = 1
-    cancelled = 0  # of those copies
+    copies: int = 1
+    cancelled: int = 0  # of those copies
     _sendings: list[Sending] | None = None
-
-    def __init__(self, delivery: Delivery, source: Subscription, role: QueueRole, now: float):
-        self.delivery = delivery
-        self.source = source  # never a channel number, which a later channel may have too
-        self.role = role
-        self.arrived = now
 
     def open(self) -> Envelope:
         if self.envelope is None:
@@ -131,26 +131,27 @@ class Lease:
         self.issuer = epoch[0]  # the count of lapses of the store that gave its tickets
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Run:
     """One call of the handler. Each stage fills in its part."""
 
-    is_isolated = False  # it may end its process, and so gets one to itself
+    jobs: list[Job]
+    is_isolated: bool = False  # it may end its process, and so gets one to itself
     group: str | None = None
     lease: Lease | None = None
     tickets: Sequence[tuple[Job, Claim, Ticket]] = ()  # for each job that has a key
 
-    sent = began = ended = 0.0
-    was_cut = False  # it had begun when it was returned
-    must_split = False  # one of its jobs ended its process
+    sent: float = 0.0
+    began: float = 0.0
+    ended: float = 0.0
+    was_cut: bool = False  # it had begun when it was returned
+    must_split: bool = False  # one of its jobs ended its process
     report: Any = None
     failures: dict[Job, Failure] | None = None
-    is_forgiven = False  # a breaker blames the downstream for its failures
+    is_forgiven: bool = False  # a breaker blames the downstream for its failures
 
     # For each job with a key: the stamp for its retry, and whether it must run again.
     endings: dict[Job, tuple[Stamp, bool]] | None = None
-
-    def __init__(self, jobs: list[Job]) -> None:
-        self.jobs = jobs
 
     def again(self, jobs: list[Job] | None = None) -> "Run":
         """A new run, of all these jobs or of some."""
