@@ -145,15 +145,15 @@ def test_turning_order_on_and_off_with_messages_waiting_loses_nothing(rig, ledge
     assert (ledger.duplicates, ledger.parked) == (0, {})
 
 
-@pytest.mark.parametrize("pool", [(), ("--pool", "secondary")], ids=["all", "one pool"])
-def test_a_pause_keeps_the_order(rig, ledger, cli, pool):
+def test_a_pause_keeps_the_order_and_is_refused_for_one_pool(rig, ledger, cli):
     rig.configure(ORDERED)
     start(rig)
     send_keys(rig, 20, 30, sleep=0.05)
     eventually(ledger.done)
-    assert cli("pause", "work", *pool).returncode == 0
+    assert "has `order`" in cli("pause", "work", "--pool", "secondary").stderr
+    assert cli("pause", "work").returncode == 0
     eventually(lambda: not rig.client.consumers(queue("primary")))
-    assert cli("resume", "work", *pool).returncode == 0
+    assert cli("resume", "work").returncode == 0
     rig.settle()
     assert (ledger.out_of_order(), ledger.duplicates) == ({}, 0)
 
