@@ -56,4 +56,5 @@ def test_batches_fold_when_each_has_a_process(rig, ledger, cli):
     rig.send_all([{"customer": n % 2, "key": n % 3, "fail": 1} for n in range(60)])
     rig.start().wait_for("ready")
     rig.settle()
-    assert len({(run.group, run.key) for run in ledger.done()}) == 6
+    # The ledger knows no groups, so it is content with one group's run of a key.
+    eventually(lambda: len({(run.group, run.key) for run in ledger.done()}) == 6)

@@ -78,9 +78,12 @@ def serve(
     by_descriptor = {sock.fileno(): action for sock, action in actions.items()}
     for descriptor in by_descriptor:
         poll.register(descriptor, select.POLLIN)
-    while True:
-        for descriptor, _ in poll.poll():
-            by_descriptor[descriptor]()
+    try:
+        while True:
+            for descriptor, _ in poll.poll():
+                by_descriptor[descriptor]()
+    finally:
+        signal.set_wakeup_fd(-1)  # its socket closes now, and a child may still end
 
 
 def _fork_one(control: socket.socket, start: Callable[[int, int], None]) -> None:
