@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
+from tests.support.runs import most_overlapping
+
 # A body may begin with packed properties, so the id is searched for.
 ID = re.compile(rb'\{"id": (\d+)')
 
@@ -36,6 +38,10 @@ def in_order(sent, done):
     numbers = {id: number for number, id in enumerate(sent)}
     steps = [-1, *(numbers[id] for id in done)]
     return steps[-1] == len(sent) - 1 and all(b <= a + 1 for a, b in pairwise(steps))
+
+
+def most_at_once(successes):
+    return most_overlapping((run.began, run.at) for run in successes)
 
 
 class Ledger:

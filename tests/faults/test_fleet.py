@@ -8,6 +8,7 @@ import time
 import pytest
 from redis import Redis
 
+from tests.faults.ledger import most_at_once
 from tests.faults.rig import open_gate, queue
 from tests.support import eventually
 from tests.support.probes import Probe
@@ -42,14 +43,6 @@ def start(rig, count=2, *options, **keywords):
 def owner_first(rig, workers):
     owner = rig.prove_working().worker
     return sorted(workers, key=lambda worker: worker.pid != owner)
-
-
-def most_at_once(runs):
-    changes = sorted([(run.began, 1) for run in runs] + [(run.at, -1) for run in runs])
-    now = most = 0
-    for _, change in changes:
-        most = max(most, now := now + change)
-    return most
 
 
 def stale_keys(ledger):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.faults.ledger import most_at_once
 from tests.faults.rig import open_gate, queue
-from tests.faults.test_fleet import most_at_once
 from tests.support import eventually
 
 GROUPED = '[routes.work]\ngroup = { key = "json:customer", concurrency = 2 }\n'

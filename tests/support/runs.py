@@ -1,9 +1,14 @@
 """Measuring runs that have ended."""
 
 
-def most_at_once(runs):
-    changes = sorted([(run.at, 1) for run in runs] + [(run.ended, -1) for run in runs])
+def most_overlapping(spans):
+    changes = sorted(change for began, ended in spans for change in ((began, 1), (ended, -1)))
     now = most = 0
     for _, change in changes:
         most = max(most, now := now + change)
     return most
+
+
+def most_at_once(runs):
+    """Of the harness's runs."""
+    return most_overlapping((run.at, run.ended) for run in runs)
