@@ -1,6 +1,5 @@
 """Two pools of workers for RabbitMQ: fresh messages never wait behind retries."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from twopool.errors import (
@@ -14,6 +13,7 @@ from twopool.errors import (
     Unavailable,
     Unroutable,
 )
+from twopool.lazy import lazy_names
 
 if TYPE_CHECKING:
     from twopool.app import App, Router
@@ -31,12 +31,7 @@ else:
         "Parked": "executors.hooks",
         "Publisher": "publisher",
     }
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'twopool' has no attribute {name!r}")
-        return getattr(import_module(f"twopool.{_HOMES[name]}"), name)
-
+    __getattr__ = lazy_names(__name__, _HOMES)
 
 __all__ = [
     "AccessRefused",

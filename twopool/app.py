@@ -18,13 +18,13 @@ from twopool.executors.application import Application
 from twopool.executors.hooks import ParkHook
 from twopool.executors.local import LocalExecutors
 from twopool.handler import Handler, check_hook
-from twopool.headers import QueueRole
+from twopool.headers import POOLS, QueueRole
 from twopool.observe.address import Address
 from twopool.policy import dedup
 from twopool.policy.keys import KeyFunction
 from twopool.publisher import Publisher
 from twopool.worker import health
-from twopool.worker.worker import POOLS, Options, Worker
+from twopool.worker.worker import Options, Worker
 
 F = TypeVar("F", bound=Callable[..., object])
 H = TypeVar("H", bound=ParkHook)

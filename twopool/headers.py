@@ -25,6 +25,9 @@ class QueueRole(StrEnum):
     PARKED = "parked"
 
 
+POOLS = (QueueRole.PRIMARY, QueueRole.SECONDARY)
+
+
 class Reason(StrEnum):
     """Why a message was parked."""
 

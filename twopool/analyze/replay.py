@@ -3,7 +3,6 @@
 Only what lies around the scheduler is simulated: the prefetch, the slots and the store.
 """
 
-import gc
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from twopool.analyze.trace import NO_KEY
+from twopool.collector import collecting_every
 from twopool.config import Route
 from twopool.headers import QueueRole
 from twopool.pipeline.demand import MOST_AHEAD
@@ -51,12 +51,8 @@ def replay(
     messages: Iterable[tuple[int, int, int]], route: Route, cost: float, batch: bool
 ) -> Result:
     """`messages` are a trace's rows, and `cost` is the seconds that one call takes."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)  # or the collector would walk every key's record again and again
-    try:
+    with collecting_every(100_000):  # or the collector would walk each key's record over and over
         return _Simulation(route, cost, batch).play(messages)
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @lru_cache(maxsize=4096)

@@ -13,7 +13,6 @@ from twopool.errors import InvalidBody
 LARGEST_INFLATED = 64 << 20
 MOST_STREAMS = 100
 
-NO_PROPERTIES = b"\0\0"
 
 # These two come first in a delivery's raw properties, so the rest need not be parsed.
 _HAS_TYPE, _HAS_ENCODING = 0x80, 0x40

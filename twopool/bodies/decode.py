@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema, from_json, to_json
 
 from twopool.bodies import schemas
-from twopool.bodies.content import NO_PROPERTIES, as_utf8
+from twopool.bodies.content import as_utf8
 from twopool.bodies.numbers import (
     EXACT_INTEGERS,
     as_written_integer,
@@ -19,6 +19,7 @@ from twopool.bodies.numbers import (
 from twopool.bodies.schemas import Node
 from twopool.bodies.values import is_model
 from twopool.errors import InvalidBody
+from twopool.wire.properties import NO_PROPERTIES
 
 Decoder = Callable[[bytes, bytes], Any]
 """Takes a body and its delivery's raw properties. Raises `InvalidBody`."""

@@ -11,7 +11,6 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from twopool.bodies import schemas
-from twopool.bodies.content import NO_PROPERTIES
 from twopool.bodies.decode import Decoder, decoder_for
 from twopool.bodies.exact import compares_every_field, exact_serializer, is_built_differently
 from twopool.bodies.ordinary import SIMPLE, has_distinct_keys, is_ordinary
@@ -25,6 +24,7 @@ from twopool.bodies.values import (
     parts,
 )
 from twopool.errors import ConfigError, InvalidBody
+from twopool.wire.properties import NO_PROPERTIES
 
 JSON = b"application/json"
 BINARY = b"application/octet-stream"

@@ -1,17 +1,16 @@
 """`twopool declare`."""
 
-import asyncio
 from pathlib import Path
 
 import click
 
 from twopool.cli import changes
+from twopool.cli.live import on_broker
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
-from twopool.cli.progress import Steps
 from twopool.config import load_config, load_settings
 from twopool.errors import TopologyError
-from twopool.operate.live import open_namespace
+from twopool.operate.live import LiveNamespace
 from twopool.operate.reconcile import Adoption, Outcome, reconcile
 
 
@@ -50,13 +49,12 @@ def command(
         config.route(adoption.route)
     looking = dry_run or check
 
-    async def run() -> Outcome:
-        async with open_namespace(settings, config, Steps()) as live:
-            if looking:
-                return Outcome(await live.survey())
-            return await reconcile(live, migrating=migrate, adoption=adoption)
+    async def run(live: LiveNamespace) -> Outcome:
+        if looking:
+            return Outcome(await live.survey())
+        return await reconcile(live, migrating=migrate, adoption=adoption)
 
-    outcome = asyncio.run(run())
+    outcome = on_broker(settings, config, run)
     if as_json:
         print_json(changes.as_json(config, outcome))
     else:

@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import functools
-import gc
 import signal
 import sys
 import threading
@@ -21,6 +20,7 @@ from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
 from twopool.cli.progress import Steps
 from twopool.cli.times import parse_duration_or_time
+from twopool.collector import collecting_every
 from twopool.config import Config, Settings, load_config, load_settings
 from twopool.errors import TwopoolError
 from twopool.operate.live import open_namespace
@@ -50,18 +50,15 @@ class Request(Generic[M]):
             async with open_namespace(self.settings, self.config, Steps()) as live:
                 return await work(self.kind(live, selection or self.selection))
 
-        thresholds = gc.get_threshold()
-        gc.set_threshold(50_000)  # a page is thousands of objects, and none is in a cycle
         try:
-            return asyncio.run(connected())
+            with collecting_every(50_000):  # a page is thousands of objects, and none is in a cycle
+                return asyncio.run(connected())
         except asyncio.CancelledError:
             raise click.Abort from None
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise
             raise TwopoolError(f"cannot write, so the result is incomplete: {error}") from None
-        finally:
-            gc.set_threshold(*thresholds)
 
 
 def _cancel_on_signals() -> None:

@@ -1,39 +1,21 @@
 """`twopool pause`, and what `twopool resume` shares with it."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TypeVar
 
 import click
 
+from twopool.cli.live import on_broker
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
-from twopool.cli.progress import Steps
 from twopool.config import format_duration, load_config, load_settings, parse_duration
-from twopool.operate.live import LiveNamespace, open_namespace
 from twopool.operate.pauses import pause
 from twopool.text import safe
-
-T = TypeVar("T")
 
 pool_option = click.option(
     "--pool", type=click.Choice(["primary", "secondary"]), help="Only this pool."
 )
 group_option = click.option("--group", metavar="G", help="Only this group's messages.")
-
-
-def on_broker(
-    config_path: Path | None, url: str | None, work: Callable[[LiveNamespace], Awaitable[T]]
-) -> T:
-    settings, config = load_settings(url=url), load_config(config_path)
-
-    async def run() -> T:
-        async with open_namespace(settings, config, Steps()) as live:
-            return await work(live)
-
-    return asyncio.run(run())
 
 
 @click.command("pause")
@@ -58,7 +40,8 @@ def command(
     Runs that have begun finish. The rest waits in the broker, and spends no attempt.
     """
     seconds = None if span is None else parse_duration(span)
-    made = on_broker(config_path, url, lambda live: pause(live, route, pool, group, seconds))
+    settings, config = load_settings(url=url), load_config(config_path)
+    made = on_broker(settings, config, lambda live: pause(live, route, pool, group, seconds))
     if as_json:
         print_json(asdict(made))
     else:

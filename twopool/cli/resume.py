@@ -5,10 +5,12 @@ from pathlib import Path
 
 import click
 
+from twopool.cli.live import on_broker
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
-from twopool.cli.pause import group_option, on_broker, pool_option
+from twopool.cli.pause import group_option, pool_option
 from twopool.clock import Clock
+from twopool.config import load_config, load_settings
 from twopool.fleet.pauses import PauseRecord
 from twopool.operate.notices import describe_pause
 from twopool.operate.pauses import resume
@@ -31,7 +33,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Lift a pause. That of a group is lifted only with --group."""
-    done = on_broker(config_path, url, lambda live: resume(live, route, pool, group))
+    settings, config = load_settings(url=url), load_config(config_path)
+    done = on_broker(settings, config, lambda live: resume(live, route, pool, group))
     if as_json:
         print_json(asdict(done))
         return

@@ -12,10 +12,10 @@ from twopool.cli.options import config_option, url_option
 from twopool.cli.target import load_app
 from twopool.config import load_config, parse_duration
 from twopool.executors.application import Application
-from twopool.headers import QueueRole
+from twopool.headers import POOLS, QueueRole
 from twopool.observe.address import Address
 from twopool.worker.standalone import Standalone
-from twopool.worker.worker import POOLS, Options
+from twopool.worker.worker import Options
 
 
 @click.command("run")

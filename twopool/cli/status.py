@@ -12,14 +12,14 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from twopool.cli.live import on_broker
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json, safe
-from twopool.cli.progress import Steps
 from twopool.cli.table import show, table
 from twopool.config import load_config, load_settings
 from twopool.errors import BrokerError
 from twopool.headers import QueueRole
-from twopool.operate.live import LiveNamespace, open_namespace
+from twopool.operate.live import LiveNamespace
 from twopool.operate.status import QueueStatus, Status, read_status
 
 REDRAW_SECONDS = 2
@@ -36,19 +36,18 @@ def command(watch: bool, config_path: Path | None, url: str | None, as_json: boo
     """Show depth, consumers and rates by route and pool, and pauses, breakers and owners."""
     settings, config = load_settings(url=url), load_config(config_path)
 
-    async def run() -> None:
-        async with open_namespace(settings, config, Steps()) as live:
-            if watch and Console().is_terminal and not as_json:
-                await _redraw(live)
-            elif watch:
-                await _stream(live, as_json)
-            elif as_json:
-                print_json(asdict(await read_status(live)))
-            else:
-                show(_picture(await read_status(live)))
+    async def run(live: LiveNamespace) -> None:
+        if watch and Console().is_terminal and not as_json:
+            await _redraw(live)
+        elif watch:
+            await _stream(live, as_json)
+        elif as_json:
+            print_json(asdict(await read_status(live)))
+        else:
+            show(_picture(await read_status(live)))
 
     try:
-        asyncio.run(run())
+        on_broker(settings, config, run)
     except KeyboardInterrupt:
         if not watch:  # Ctrl-C is how a watch ends
             raise

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
+from twopool.cli.live import on_broker
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
-from twopool.cli.pause import on_broker
 from twopool.cli.table import show, table
 from twopool.clock import Clock
-from twopool.config import format_duration
+from twopool.config import format_duration, load_config, load_settings
 from twopool.fleet.reports import WorkerReport
 from twopool.operate.notices import some, worker_name
 from twopool.operate.workers import read_fleet
@@ -24,7 +24,8 @@ _HEADINGS = ("Worker", "Version", "Up", "Busy", "Longest run", "Owns", "Open bre
 @json_option
 def command(config_path: Path | None, url: str | None, as_json: bool) -> None:
     """Show each worker: its host, busy slots, longest run, owned routes and open breakers."""
-    fleet = on_broker(config_path, url, read_fleet)
+    settings, config = load_settings(url=url), load_config(config_path)
+    fleet = on_broker(settings, config, read_fleet)
     if as_json:
         print_json(asdict(fleet))
         return

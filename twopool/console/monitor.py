@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Context
 
 from twopool.config import Config, Settings
@@ -15,6 +14,7 @@ from twopool.operate.live import LiveNamespace, open_namespace
 from twopool.operate.problems import Problem, find_problems
 from twopool.operate.status import Status, read_status
 from twopool.topology.drift import Drift
+from twopool.waits import until_set
 
 log = logging.getLogger("twopool.console")
 
@@ -73,8 +73,7 @@ class Monitor:
         """After a change: whether a reading that began after it ends in this time."""
         self._next_readers.append(read := asyncio.Event())
         self._wanted.set()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(read.wait(), seconds)
+        await until_set(read, seconds)
         return read.is_set() and self.is_live
 
     def survey(self, older_than: float) -> Job[Drift]:
@@ -137,7 +136,6 @@ class Monitor:
             read.set()
         is_watched = time.monotonic() < self._watched_until
         pause = max(WATCHED_PAUSE if is_watched else UNWATCHED_PAUSE, REST * self._took)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), pause)
+        await until_set(self._wanted, pause)
         self._wanted.clear()
         self._readers, self._next_readers = self._next_readers, []

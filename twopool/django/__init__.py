@@ -1,7 +1,8 @@
 """twopool in a Django project. Add "twopool.django" to `INSTALLED_APPS`."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from twopool.lazy import lazy_names
 
 if TYPE_CHECKING:
     from twopool.django.outbox import apublish, publish, publish_many
@@ -9,11 +10,6 @@ if TYPE_CHECKING:
 else:
     # Django imports this package before its settings and models can be used.
     _HOMES = {"apublish": "outbox", "publish": "outbox", "publish_many": "outbox", "app": "project"}
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'twopool.django' has no attribute {name!r}")
-        return getattr(import_module(f"twopool.django.{_HOMES[name]}"), name)
-
+    __getattr__ = lazy_names(__name__, _HOMES)
 
 __all__ = ["app", "apublish", "publish", "publish_many"]

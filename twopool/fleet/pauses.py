@@ -7,14 +7,12 @@ from typing import Any, Self
 from twopool.config import Config
 from twopool.errors import ConfigError
 from twopool.fleet.records import Turn
-from twopool.headers import LONGEST_TEXT, QueueRole
+from twopool.headers import LONGEST_TEXT, POOLS, QueueRole
 from twopool.wire.tables import raw_text
 
 NEWS = "pauses"  # a command tells workers the whole list, so that none need wait for a turn
 MOST_PAUSES = 1000
 KEPT_MS = 600_000  # after its end, so that a reader whose clock is ahead ends it for no one else
-
-_POOLS = (QueueRole.PRIMARY.value, QueueRole.SECONDARY.value)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class PauseRecord:
 
     def check(self, config: Config) -> None:
         route = config.route(self.route)
-        if self.pool not in (None, *_POOLS):
+        if self.pool not in (None, *POOLS):
             raise ConfigError(f"pool={self.pool!r}: choose 'primary' or 'secondary'")
         if self.pool is not None and route.order is not None:
             raise ConfigError(
@@ -118,7 +116,7 @@ class PauseList:
         }
         lifted = [each for each in found.values() if each.holds(self._now_ms)]
         for whole in [each for each in lifted if pool and each.pool is None]:
-            rest = replace(whole, pool=_POOLS[pool == _POOLS[0]])
+            rest = replace(whole, pool=POOLS[pool == POOLS[0]].value)
             ends = rest.until or float("inf")
             if not any(each.scope == rest.scope and _lasts(each, ends) for each in self.stored):
                 await self.add(rest)

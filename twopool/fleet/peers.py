@@ -14,13 +14,12 @@ from twopool.errors import AccessRefused, BrokerError, Rejected
 from twopool.log_limit import LogLimit
 from twopool.topology.names import Names
 from twopool.wire.frames import Delivery
-from twopool.wire.properties import Properties
+from twopool.wire.properties import NO_PROPERTIES
 
 log = logging.getLogger("twopool.worker")
 
 MOST_UNCONFIRMED = 100  # past this the broker is not taking messages, and news is dropped
 PAUSE, PAUSE_IF_REFUSED = 0.2, 30
-_NO_PROPERTIES = Properties().encode()
 
 Callback = Callable[[str, Any], None]  # takes the sender's id, and its data
 
@@ -33,7 +32,7 @@ def grant(names: Names) -> str:
 def news(names: Names, kind: str, sender: str, data: object) -> tuple[str, str, bytes, bytes]:
     """What to publish for all who listen to hear of it."""
     body = json.dumps({"kind": kind, "from": sender, "data": data}).encode()
-    return names.fleet, "", _NO_PROPERTIES, body
+    return names.fleet, "", NO_PROPERTIES, body
 
 
 class Peers:

@@ -6,6 +6,7 @@ from typing import Literal
 from twopool.observe.report import Series
 
 QUESTION = "report"
+MOST_LISTED = 20  # groups or keys of one route
 
 
 @dataclass(frozen=True)

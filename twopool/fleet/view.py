@@ -8,7 +8,7 @@ from twopool.log_limit import LogLimit
 
 log = logging.getLogger("twopool.worker")
 
-MOST_LISTED = 1000  # open breakers
+MOST_REMEMBERED = 1000  # open breakers
 
 
 class View:
@@ -53,7 +53,7 @@ class View:
             return False
         if not is_open:
             del self.open_breakers[group]
-        elif len(self.open_breakers) < MOST_LISTED:
+        elif len(self.open_breakers) < MOST_REMEMBERED:
             self.open_breakers[group] = None
         if self._changes.is_news(change := "opened" if is_open else "closed"):
             level, extra = logging.WARNING if is_open else logging.INFO, {"route": self._route}

@@ -11,7 +11,7 @@ from twopool.errors import Rejected, TopologyError, Unavailable
 from twopool.fleet.pauses import PauseRecord
 from twopool.fleet.reports import WorkerReport
 from twopool.fleet.trouble import explain
-from twopool.headers import QueueRole
+from twopool.headers import POOLS, QueueRole
 from twopool.operate.live import SWITCH_SECONDS, LiveNamespace
 from twopool.operate.notices import Notice, describe_pause, notes_from, warnings_from
 from twopool.operate.pauses import read_pauses
@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 AT_ONCE = 8  # queues being counted
 PAUSES_TAKE = 2  # seconds that it waits for its turn to read them
-
-_POOLS = (QueueRole.PRIMARY, QueueRole.SECONDARY)
 
 
 @dataclass(frozen=True)
@@ -146,7 +144,7 @@ def _deaf(route: str, queues: Queues, pauses: list[PauseRecord]) -> list[QueueRo
 
 
 def _lacks_consumer(role: QueueRole, queue: QueueStatus) -> bool:
-    needs_one = role in _POOLS or (role is QueueRole.SUSPECT and bool(queue.ready))
+    needs_one = role in POOLS or (role is QueueRole.SUSPECT and bool(queue.ready))
     return needs_one and queue.consumers == 0
 
 
@@ -191,6 +189,6 @@ def _route_warnings(
     for route, queues in routes.items():
         if deaf := _deaf(route, queues, pauses):
             yield Notice(f"route {route} has no consumer on: {', '.join(deaf)}", route)
-        if route not in reported and any(queues[pool].consumers for pool in _POOLS):
+        if route not in reported and any(queues[pool].consumers for pool in POOLS):
             text = "does not report, and may ignore pauses: see its log for what to grant"
             yield Notice(f"route {route} has a consumer that {text}", route)

@@ -1,9 +1,10 @@
 """One route in one worker: its pools, and the little that they share."""
 
-from collections.abc import Collection, Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from twopool.broker.port import Session
+from twopool.fleet.reports import MOST_LISTED
 from twopool.fleet.store import Store
 from twopool.fleet.view import View
 from twopool.headers import QueueRole
@@ -13,8 +14,6 @@ from twopool.pipeline.order.pool import OrderedPool
 from twopool.pipeline.pool import Pool, Services
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy.throttle import Throttle
-
-MOST_LISTED = 20
 
 
 class RoutePools:
@@ -68,11 +67,6 @@ class RoutePools:
         """Unless it keeps order, its runs go on. One that ends late is followed by another."""
         if self.ordering is not None:
             self.ordering.lose()
-
-    def set_paused_groups(self, names: Collection[str], role: QueueRole | None = None) -> None:
-        for pool in self.pools:
-            if role in (None, pool.spec.role):
-                pool.set_paused_groups(names)
 
     def facts(self) -> dict[str, Any]:
         """For operators."""

@@ -1,7 +1,8 @@
 """Tools for testing code that uses twopool."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from twopool.lazy import lazy_names
 
 if TYPE_CHECKING:
     from twopool.testing.harness import Harness
@@ -10,11 +11,6 @@ if TYPE_CHECKING:
 else:
     # pytest imports this package at every start, whether or not a test uses it.
     _HOMES = {"Harness": "harness", "Run": "recorder", "message": "messages"}
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'twopool.testing' has no attribute {name!r}")
-        return getattr(import_module(f"twopool.testing.{_HOMES[name]}"), name)
-
+    __getattr__ = lazy_names(__name__, _HOMES)
 
 __all__ = ["Harness", "Run", "message"]

@@ -92,3 +92,6 @@ def _read(name: str, raw: bytes) -> Any:
     if name == "timestamp":
         return tables.moment(raw)
     return raw[0] if name in _WIDTHS else tables.text(raw)
+
+
+NO_PROPERTIES = Properties().encode()

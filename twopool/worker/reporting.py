@@ -20,9 +20,8 @@ from twopool.observe.report import Series
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool
 from twopool.topology.names import Names
-from twopool.wire.properties import Properties
+from twopool.wire.properties import NO_PROPERTIES
 
-_NO_PROPERTIES = Properties().encode()
 _PURPOSE = "be listed by `twopool workers`"
 _version = cache(version)
 
@@ -76,7 +75,7 @@ class Reporting:
     def _answer(self, asker: str, question: dict[str, Any]) -> None:
         if len(self._unconfirmed) < MOST_UNCONFIRMED and asker.isalnum() and len(asker) < 60:
             body = json.dumps(self._report(bool(question.get("series"))), default=vars).encode()
-            confirm = self._sender.send(self._names.answers, asker, _NO_PROPERTIES, body)
+            confirm = self._sender.send(self._names.answers, asker, NO_PROPERTIES, body)
             self._unconfirmed.add(confirm)
             confirm.add_done_callback(self._confirmed)
 

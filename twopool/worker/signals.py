@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from twopool.executors.processes.child import restore_signals
+from twopool.executors.processes.fork_server import STOP_SIGNALS
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 ECHO = 0.05  # `timeout` and its like signal a process, and then its group
 

@@ -16,7 +16,7 @@ from twopool.fleet.cancels import CancelReader, open_reader
 from twopool.fleet.failsafe import open_store
 from twopool.fleet.ownership import Ownership
 from twopool.fleet.peers import Peers
-from twopool.headers import QueueRole
+from twopool.headers import POOLS, QueueRole
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool, Services
 from twopool.pipeline.route import RoutePools
@@ -28,7 +28,6 @@ from twopool.worker.repair import TopologyRepair
 
 log = logging.getLogger("twopool.worker")
 
-POOLS = (QueueRole.PRIMARY, QueueRole.SECONDARY)
 STEP = 1.0  # the most that a stop waits at each of its steps, once its grace is over
 SLOW_START = 30
 
@@ -185,8 +184,8 @@ class Worker:
         self._ownership.is_stopping = True
         for pool in pools:
             pool.pauses.set(Pause.STOPPING, True)
-        await until(lambda: not any(pool.is_running for pool in pools), STEP / 4)
-        await until(lambda: not any(pool.is_running for pool in pools), deadline - loop.time())
+        grace = max(deadline - loop.time(), STEP / 4)
+        await until(lambda: not any(pool.is_running for pool in pools), grace)
         for pool in pools:
             pool.cut_short()
         left = max(deadline - loop.time(), 0) + 1.5 * STEP

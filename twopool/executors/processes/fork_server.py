@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from twopool.executors.processes.pipe import frame
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 Entry = Callable[[socket.socket, int], None]  # takes its pipe, and one more descriptor
 
@@ -110,13 +110,13 @@ def _reap(control: socket.socket, woken: socket.socket) -> None:
 
 def _leave_signals_to_the_main_process() -> None:
     """A service manager may signal every process. Ignoring would be passed on to programs."""
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, _do_nothing)
 
 
 def heed_signals() -> None:
     """A process that the user's code forks must die when it is told to."""
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         if signal.getsignal(number) is _do_nothing:
             signal.signal(number, signal.SIG_DFL)
 

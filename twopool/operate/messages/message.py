@@ -13,12 +13,12 @@ from twopool.operate.messages.opening import Opening, learn_opening
 from twopool.wire import tables
 from twopool.wire.frames import Delivery
 from twopool.wire.layout import Layout, Name, layout_of
-from twopool.wire.properties import Properties
+from twopool.wire.properties import NO_PROPERTIES
 from twopool.wire.tables import Malformed
 
 LONGEST_TEXT_BODY = 1 << 20  # escapes could make a longer one six times its size
 
-_UNREADABLE = Layout(Properties().encode())
+_UNREADABLE = Layout(NO_PROPERTIES)
 
 
 class Facts(NamedTuple):

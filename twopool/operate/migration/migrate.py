@@ -25,7 +25,7 @@ from twopool.topology import plan
 from twopool.topology.declare import ensure_shared
 from twopool.topology.drift import Drift
 from twopool.topology.names import Target
-from twopool.wire.properties import Properties
+from twopool.wire.properties import NO_PROPERTIES
 
 ROUNDS = 3  # a message that was in flight, or a worker's repair, may undo one
 SETTLE_SECONDS = 1  # a node that crashes just after declaring a queue forgets it
@@ -65,7 +65,7 @@ async def _full_survey(live: LiveNamespace) -> Drift:
 async def _refuse_unless_movable(live: LiveNamespace) -> None:
     """Messages move through the nameless exchange. Try it now, on the lock, which drops them."""
     try:
-        await live.sender.send("", live.names.lock, Properties().encode(), b"")
+        await live.sender.send("", live.names.lock, NO_PROPERTIES, b"")
     except Rejected as refusal:
         raise Rejected(
             f"a migration needs write permission on amq.default: {refusal}", refusal.code

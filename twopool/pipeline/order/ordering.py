@@ -10,6 +10,7 @@ from typing import Any
 from twopool.broker.backoff import keep_trying
 from twopool.broker.port import Session
 from twopool.errors import Unavailable
+from twopool.fleet.reports import MOST_LISTED
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit
 from twopool.pipeline.consume import Pause
@@ -23,7 +24,6 @@ log = logging.getLogger("twopool.worker")
 
 STEP = 0.02
 LONGEST_WAIT_FOR_RUNS = 10  # that were cut short, and must not overlap their key's next run
-MOST_LISTED = 20
 
 
 class Ordering:

@@ -11,7 +11,7 @@ from twopool.policy.dedup import Claim, Covered, Ticket, Verdict
 
 MOST_ASIDE = 10_000  # past this many waiting keys, duplicates run early
 MOST_ASIDE_BYTES = 16 << 20
-_TIMER_SLACK = 0.001
+TIMER_SLACK = 0.001
 
 
 class Deduplicator:
@@ -81,7 +81,7 @@ class Deduplicator:
                     claim.hurried = True
                     freed.append(job)
                 else:
-                    self._set_aside(job, claim, now + verdict.span / 1e6 + _TIMER_SLACK)
+                    self._set_aside(job, claim, now + verdict.span / 1e6 + TIMER_SLACK)
         run.jobs, run.tickets = jobs, tickets
         return freed
 

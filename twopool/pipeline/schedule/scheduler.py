@@ -9,15 +9,13 @@ from twopool.config import BufferSettings
 from twopool.headers import QueueRole
 from twopool.pipeline.job import Job, Run
 from twopool.pipeline.schedule.fair import FairQueue
-from twopool.pipeline.schedule.fold import Deduplicator
+from twopool.pipeline.schedule.fold import TIMER_SLACK, Deduplicator
 from twopool.pipeline.schedule.ready import ReadyQueue
 from twopool.policy.buffer import Buffer, Trigger, batches
 from twopool.policy.dedup import Claim, Verdict
 from twopool.policy.limits import Refusal
 from twopool.policy.retry import downstream_works
 from twopool.policy.throttle import Throttle
-
-_TIMER_SLACK = 0.001
 
 
 class Scheduler:
@@ -78,7 +76,7 @@ class Scheduler:
         """When time alone may give `take` something new."""
         flush_at = self._buffer.due()[0] if self._buffer and self._buffer.items else math.inf
         waits = (self._duplicates.wake_at, self._ready.wake_at, self._throttled_until)
-        return min(flush_at + _TIMER_SLACK, *waits)
+        return min(flush_at + TIMER_SLACK, *waits)
 
     def add(self, jobs: list[Job], now: float) -> None:
         waiting, suspect = [], QueueRole.SUSPECT
@@ -103,7 +101,7 @@ class Scheduler:
         runs: list[Run] = []
         while len(runs) < count and self._ready:
             if (wait := self._throttle.wait(self._role, now)) > 0:
-                self._throttled_until = now + max(wait, _TIMER_SLACK)
+                self._throttled_until = now + max(wait, TIMER_SLACK)
                 break
             if not (taken := self._ready.take(1, now)):
                 break
@@ -114,7 +112,7 @@ class Scheduler:
     def refused(self, asked: int, refusals: list[tuple[Run, Refusal]], now: float) -> None:
         """Of so many runs that asked the fleet's limits, these must wait."""
         for run, refusal in refusals:
-            until = now + max(refusal.wait, _TIMER_SLACK)  # a rounding error must not make it spin
+            until = now + max(refusal.wait, TIMER_SLACK)  # a rounding error must not make it spin
             if refusal.is_for_route:
                 self._limited_until = until
             elif self.groups is not None and run.group is not None:
