@@ -44,6 +44,10 @@ def seconds(*runs):
     return sorted(second(run.message_id) for each in runs for run in each)
 
 
+def gaps(times):
+    return {after - before for before, after in pairwise(times)}
+
+
 def test_no_tick_is_missed_as_three_workers_are_killed_in_turn(write, client, spawn, tmp_path):
     write("twopool.toml", FILE)
     write("handlers.py", HANDLERS)
@@ -67,9 +71,7 @@ def test_no_tick_is_missed_as_three_workers_are_killed_in_turn(write, client, sp
 
 
 @pytest.mark.parametrize("recorded", [False, True])
-async def test_a_connection_lost_in_mid_turn_repeats_at_most_that_tick(
-    client, monkeypatch, recorded
-):
+async def test_a_connection_lost_in_mid_turn_repeats_no_tick(client, monkeypatch, recorded):
     app, runs = ticking(1)
     add = Turn.add
 
@@ -88,9 +90,9 @@ async def test_a_connection_lost_in_mid_turn_repeats_at_most_that_tick(
         monkeypatch.setattr(Turn, "add", die)
         await soon(lambda: len(set(seconds(runs))) >= 4)
         assert worker.sessions["secondary"].reconnects == 1
-    gaps = [after - before for before, after in pairwise(seconds(runs))]
-    assert set(gaps) <= {0, 1}
-    assert recorded or 0 in gaps
+    firsts = seconds([run for run in runs if not run.redelivered])
+    assert len(set(firsts)) == len(firsts)
+    assert gaps(sorted(set(seconds(runs)))) == {1}
     assert client.count("shop.fleet:schedules") == 1
 
 
@@ -106,14 +108,28 @@ async def test_workers_on_two_versions_send_each_time_of_either_once(client):
     assert sum(sent) == len(ticks) + client.count("shop.reports.secondary")
 
 
-async def test_a_deleted_record_is_made_again_and_no_tick_is_lost_or_repeated(client):
+@pytest.mark.parametrize("in_mid_turn", [False, True])
+async def test_a_deleted_record_is_made_again_and_no_tick_is_lost_or_repeated(
+    client, monkeypatch, in_mid_turn
+):
     app, runs = ticking(1)
+    add = Turn.add
+
+    async def add_and_lose(turn, record):
+        monkeypatch.setattr(Turn, "add", add)
+        await add(turn, record)
+        client.delete_queue("shop.fleet:schedules")
+
     async with running(app):
         await runs.reach(2)
-        await soon(lambda: not client.consumers("shop.fleet:schedules"))
-        client.delete_queue("shop.fleet:schedules")
+        if in_mid_turn:
+            monkeypatch.setattr(Turn, "add", add_and_lose)
+        else:
+            await soon(lambda: not client.consumers("shop.fleet:schedules"))
+            client.delete_queue("shop.fleet:schedules")
         await runs.reach(5)
-    assert {after - before for before, after in pairwise(seconds(runs))} == {1}
+    assert Turn.add is add
+    assert gaps(seconds(runs)) == {1}
 
 
 @pytest.mark.parametrize(("missed", "late"), [("once", 1), ("skip", 0)])

@@ -50,6 +50,7 @@ class Ticker:
         self._started = clock.unix_ms()
         self._next = dict.fromkeys(config.schedules, 0)
         self._standby_ms = dict.fromkeys(config.schedules, 0)
+        self._unrecorded: set[tuple[str, int]] = set()  # confirmed, in a turn that then failed
         self._errors = LogLimit(log)
         peers.on(NEWS, self._heard)
 
@@ -85,6 +86,7 @@ class Ticker:
                 await turn.add(known | changed)
                 for number in turn.records:
                     turn.remove(number)
+        self._unrecorded = {each for each in self._unrecorded if each[0] not in done}
         for name, (ticks, reached) in done.items():
             is_first = bool(ticks) or not self._next[name]
             self._standby_ms[name] = 0 if is_first else random.randint(*STANDBY_MS)
@@ -101,8 +103,10 @@ class Ticker:
         """Its name, if all were confirmed. A route that takes no messages holds up no other."""
         try:
             for tick in ticks:
-                await self._sender.send(*tick_message(self._config, name, tick))
-                self.sent[name] += 1
+                if (name, tick) not in self._unrecorded:
+                    await self._sender.send(*tick_message(self._config, name, tick))
+                    self._unrecorded.add((name, tick))
+                    self.sent[name] += 1
         except AccessRefused:
             raise
         except BrokerError as fault:
