@@ -1,10 +1,12 @@
 """One contract of limits for both stores, and what only a shared one must do."""
 
 import asyncio
+import tracemalloc
 
 import pytest
 from redis import Redis
 
+from tests.support.runs import most_in_a_period
 from twopool.clock import Clock
 from twopool.config import Route
 from twopool.fleet import redis_limits
@@ -21,10 +23,10 @@ async def granted(store, groups, terms):
     return [each for each in await store.acquire(groups, terms) if isinstance(each, Grant)]
 
 
-async def grant_soon(store, group, terms):
+async def grant_soon(store, group, terms, pause=0.01):
     async with asyncio.timeout(30):
         while not (grants := await granted(store, [group], terms)):
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(pause)
     return grants[0]
 
 
@@ -62,9 +64,24 @@ async def test_both_caps_hold_and_a_release_makes_room(store):
 async def test_a_rate_says_how_long_to_wait_and_an_unused_grant_is_given_back(store):
     terms = limits(group={"rate": "1/h"})
     grant, refusal, other = await store.acquire(["a", "a", "b"], terms)
-    assert (3500 < refusal.wait <= 3600, refusal.is_for_route) == (True, False)
+    assert (3500 < refusal.wait <= 3601, refusal.is_for_route) == (True, False)
     await store.release([(grant, Health.UNUSED), (other, Health.WORKS)], terms)
     assert [each.group for each in await granted(store, ["a", "b"], terms)] == ["a"]
+
+
+@pytest.mark.parametrize("cap", ["limit", "group"])
+async def test_a_pause_follows_each_periods_worth_of_grants(store, cap):
+    terms = limits(**{cap: {"rate": "1/h"}})
+    for health in (Health.UNUSED, Health.WORKS):
+        grant, refusal = await store.acquire(["a", "a"], terms)
+        assert refusal.wait == pytest.approx(3601, abs=0.01)
+        await store.release([(grant, health)], terms)
+
+
+async def test_no_period_and_its_margin_hold_more_grants_than_the_rate(store):
+    terms = limits(limit={"rate": "3/90ms"})
+    times = [(await grant_soon(store, None, terms, pause=0)).at for _ in range(10)]
+    assert most_in_a_period(times, 0.0926) <= 3
 
 
 async def test_what_the_primary_pool_waits_for_is_kept_for_it(store):
@@ -96,10 +113,15 @@ async def test_a_breaker_opens_forgives_probes_and_closes(store):
 async def test_memory_forgets_groups_that_are_at_rest():
     store, terms = MemoryStore(Clock()), limits(group={"concurrency": 1})
     assert await granted(store, ["busy"], terms)
-    for n in range(5000):
-        (grant,) = await granted(store, [str(n)], terms)
-        await store.release([(grant, Health.WORKS)], terms)
-    assert len(store._groups) < 1100
+    tracemalloc.start()
+    try:
+        for first in range(0, 10_000, 100):
+            grants = await granted(store, list(map(str, range(first, first + 100))), terms)
+            await store.release([(grant, Health.WORKS) for grant in grants], terms)
+        _, most_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert most_bytes < 1_500_000  # all of them would take over 3 MB
     assert not await granted(store, ["busy"], terms)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.runs import most_at_once
+from tests.support.runs import most_at_once, most_in_a_period
 from twopool import App, Config, ConfigError
 from twopool.testing import Harness
 
@@ -93,7 +93,7 @@ def test_a_groups_rate_is_its_own():
         harness.drain()
         for customer in "ab":
             times = [run.at for run in runs_of(harness, customer)]
-            assert all(b - a >= 0.999 for a, b in zip(times, times[10:], strict=False))
+            assert most_in_a_period(times, 1) == most_in_a_period(times, 1.029) == 10
             assert (len(times), times[-1] < 5.5) == (50, True)
 
 

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import pytest
 
-from tests.support.runs import most_at_once
+from tests.support.runs import most_at_once, most_in_a_period
 from twopool import App, Config, ConfigError
 from twopool.testing import Harness
 
@@ -110,7 +110,7 @@ def play(features):
 
 
 def most_in_a_second(runs):
-    return max(sum(first.at <= run.at < first.at + 0.999 for run in runs) for first in runs)
+    return most_in_a_period([run.at for run in runs], 1)
 
 
 def check(features):

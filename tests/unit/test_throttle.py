@@ -1,12 +1,13 @@
 import math
-from bisect import bisect_left
+import random
 from collections import Counter
 
 import pytest
 
+from tests.support.runs import most_in_a_period
 from twopool.config import BreakerSettings, Route
 from twopool.headers import QueueRole
-from twopool.policy.throttle import Breaker, Throttle
+from twopool.policy.throttle import Breaker, Bucket, Throttle
 
 PRIMARY, SECONDARY = QueueRole.PRIMARY, QueueRole.SECONDARY
 
@@ -26,8 +27,29 @@ def starts(route, busy, seconds, step=0.001):
 @pytest.mark.parametrize("pool", [PRIMARY, SECONDARY])
 def test_no_second_holds_more_than_the_rate_and_little_of_it_is_wasted(count, pool):
     times = [now for now, _ in starts(Route(rate=f"{count}/s"), [pool], 5)]
-    assert max(bisect_left(times, at + 0.999) - i for i, at in enumerate(times)) <= count
+    assert most_in_a_period(times, 1.029) <= count
     assert len(times) >= 0.94 * 5 * count
+
+
+@pytest.mark.parametrize(
+    ("text", "lateness"),
+    [("2/s", 0.029), ("10/min", 0.99), ("100/s", 0.029), ("2000/s", 0.029), ("5/100ms", 0.0029)],
+)
+@pytest.mark.parametrize("unsteady", [0, 2], ids=["a backlog", "lulls and unused starts"])
+def test_a_rate_is_reached_and_not_passed_by_runs_that_start_late(text, lateness, unsteady):
+    rate, chance = Route(rate=text).rate, random.Random(1)
+    bucket, now, times = Bucket(rate), 0.0, []
+    while now < 8 * rate.period:
+        if chance.random() < unsteady / rate.count / 4:
+            now += chance.random() * 3 * lateness
+        now += max(bucket.wait(now), 0)
+        bucket.spend(now, 1)
+        if chance.random() < unsteady / 10:
+            bucket.spend(now, -1)
+        else:
+            times.append(now)
+    assert most_in_a_period(times, rate.period) == rate.count
+    assert most_in_a_period(times, rate.period + lateness) == rate.count
 
 
 @pytest.mark.parametrize("count", [5, 200])
@@ -45,7 +67,7 @@ def test_the_secondary_rate_binds_only_the_secondary_pool():
 def test_a_start_that_was_not_needed_is_given_back():
     throttle = Throttle(Route(rate="1/s"))
     throttle.spend(PRIMARY, 0)
-    assert throttle.wait(PRIMARY, 0) == 1
+    assert throttle.wait(PRIMARY, 0) == 1.03
     throttle.spend(PRIMARY, 0, -1)
     assert throttle.wait(PRIMARY, 0) <= 0
 

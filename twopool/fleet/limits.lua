@@ -37,9 +37,12 @@ local function set(cap, name, value)
 end
 
 local function spend(cap, count)
-  if cap.settings.per_second then
-    set(cap, 'full_at', math.max(get(cap, 'full_at', NEVER), now) + count / cap.settings.per_second)
-  end
+  local rate, full_at = cap.settings, get(cap, 'full_at', NEVER)
+  if not rate.per_second then return end
+  local spent = (now >= full_at + rate.margin and 0 or get(cap, 'spent', 0)) + count
+  local pauses = math.floor(spent / rate.count)
+  set(cap, 'spent', spent % rate.count)
+  set(cap, 'full_at', math.max(full_at, now) + count / rate.per_second + pauses * rate.margin)
 end
 
 local function hold(cap, id)

@@ -4,7 +4,7 @@ import itertools
 import json
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
@@ -112,11 +112,15 @@ def _terms(limits: Limits) -> dict[str, object]:
     }
 
 
-def _cap(limit: Limit, remembered_ms: int) -> dict[str, object]:
-    bucket = Bucket(limit.rate) if limit.rate else None
-    return {
-        "concurrency": limit.concurrency or False,
-        "per_second": bucket.per_second if bucket else False,
-        "depth": bucket.depth if bucket else False,
-        "keep_ms": remembered_ms + 1000 + (round(limit.rate.period * 2000) if limit.rate else 0),
+def _cap(limit: Limit, remembered_ms: int) -> Mapping[str, float]:
+    cap = {"concurrency": limit.concurrency or False, "keep_ms": remembered_ms + 1000}
+    if limit.rate is None:
+        return cap
+    bucket = Bucket(limit.rate)
+    return cap | {
+        "per_second": bucket.per_second,
+        "depth": bucket.depth,
+        "count": bucket.count,
+        "margin": bucket.margin,
+        "keep_ms": cap["keep_ms"] + round(limit.rate.period * 2000),
     }

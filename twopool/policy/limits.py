@@ -103,8 +103,7 @@ class Cap:
             self.bucket.spend(now, -1)
 
     def is_at_rest(self, now: float) -> bool:
-        is_full = self.bucket is None or self.bucket.wait(now, self.bucket.depth - 1) <= 0
-        return not self.runs and is_full
+        return not self.runs and (self.bucket is None or self.bucket.is_at_rest(now))
 
 
 @dataclass(slots=True)

@@ -6,25 +6,43 @@ from twopool.config import BreakerSettings, GroupBreaker, Rate, Route
 from twopool.headers import QueueRole
 
 _HEAD_START = 0.02  # how long a token that the primary pool waits for is kept for it
+_LATE_TIMER = 0.001  # seconds
+_MARGIN, _LONGEST_MARGIN = 0.03, 1.0  # as a share of a rate's period, and in seconds
 
 
 class Bucket:
-    """Evenly spaced runs, and never more than the rate's count in any one period."""
+    """Evenly spaced runs, and never more than the rate's count in any one period.
+
+    A run starts a varying time after it is let go, so a late one could fall into a period that is
+    already full. To allow for that, a pause of `margin` follows each period's worth of runs.
+    """
 
     def __init__(self, rate: Rate, times: int = 1) -> None:
         rate = Rate(rate.count * times, rate.period)
-        # A little depth makes up for late timers. The refill is slower by as much.
+        # A little depth makes up for late timers. The refill is slower by as much, so a slow rate
+        # loses less without it.
         deep = min(rate.count, rate.count / rate.period) // 50
-        self.depth = 1 if rate.count < 20 else max(2, int(deep))
+        is_slow = rate.count * _LATE_TIMER / rate.period < 1 / rate.count
+        self.depth = 1 if is_slow or rate.count == 1 else max(2, int(deep))
         self.per_second = (rate.count - self.depth + 1) / rate.period
+        self.margin = min(rate.period * _MARGIN, _LONGEST_MARGIN)
+        self.count = rate.count
         self._full_at = -math.inf
+        self._spent = 0  # since the last pause
+
+    def is_at_rest(self, now: float) -> bool:
+        """Whether a new bucket would do the same."""
+        return now >= self._full_at + self.margin
 
     def wait(self, now: float, leave: int = 0) -> float:
         """Until one run may start and still `leave` that many."""
         return self._full_at - now - (self.depth - 1 - leave) / self.per_second
 
     def spend(self, now: float, count: int) -> None:
-        self._full_at = max(self._full_at, now) + count / self.per_second
+        spent = 0 if self.is_at_rest(now) else self._spent
+        pauses, self._spent = divmod(spent + count, self.count)
+        cost = count / self.per_second + pauses * self.margin
+        self._full_at = max(self._full_at, now) + cost
 
 
 class Breaker:
