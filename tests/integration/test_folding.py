@@ -44,6 +44,11 @@ def store_of(worker):
     return worker.store
 
 
+def evict_records(redis_url):
+    with Redis.from_url(redis_url) as admin:
+        assert admin.delete(*admin.keys("*:reference:*"))
+
+
 def waiting(worker):
     return worker.pools[0].consumers[0].held
 
@@ -189,7 +194,9 @@ async def test_past_the_cap_copies_run_early(client, monkeypatch, cap, value):
         assert waiting(worker) == 10
 
 
-async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(client, monkeypatch):
+async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(
+    client, shared_store, redis_url
+):
     route = {"kind": "reference", "timeout": "200ms", "dedup": LONG}
     app = App(Config(namespace="shop", ack_timeout="1s", routes={"prices": route}))
     runs = Runs(app, "prices")
@@ -199,7 +206,7 @@ async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(clien
         await app.publish("prices", 1)
         await soon(lambda: outcomes(worker)["released"] >= 3)
         assert len(runs) == 1
-        monkeypatch.setattr(store_of(worker), "_monotonic", lambda: time.monotonic() + 600)
+        evict_records(redis_url)  # which ends the window
         seen = await finished(2, worker)
     assert not seen["suspected"]
     assert [(run.attempt, run.pool) for run in runs] == [(1, "primary")] * 2
@@ -390,6 +397,28 @@ async def test_no_update_is_lost_when_redis_dies_and_returns(client, shared_stor
                 await change_everything()
             await soon(lambda: copied == source)
         await finished(source.total(), worker)
+
+
+async def test_a_rerun_that_is_overtaken_and_then_forgotten_runs_again(
+    client, shared_store, redis_url
+):
+    app, source, written = references(), ["old"], []
+
+    @app.handler("prices")
+    async def copy(message):
+        value, is_first, is_rerun = source[-1], not written, len(written) == 1
+        if is_rerun and value == "old":
+            source.append("new")
+            await fill(client, "prices", [1], "secondary")
+            await finished(1, worker)
+        if is_first or (is_rerun and value == "old"):
+            evict_records(redis_url)
+        written.append(value)
+
+    async with running(app) as worker:
+        await fill(client, "prices", [1])
+        await finished(2, worker)
+    assert written == ["old", "new", "old", "new"]
 
 
 async def test_a_message_that_finds_redis_dead_waits_for_no_lease(

@@ -148,6 +148,15 @@ async def test_memory_forgets_the_key_that_was_used_least_recently():
     assert list(map(type, verdicts)) == [Covered, Ticket]
 
 
+async def test_memory_does_not_forget_a_run_that_is_going_on():
+    store = MemoryStore(Clock(), kept=2)
+    ticket = await begin(store, arrival())
+    assert await begin(store, arrival(behind=True)) == Wait(0)
+    for n in range(10):
+        await run(store, key=b"%d" % n)
+    assert (await finish(store, ticket)).overtaken is False
+
+
 @pytest.fixture
 def admin(redis_url):
     with Redis.from_url(redis_url) as client:

@@ -130,10 +130,12 @@ class Fleet(RuleBasedStateMachine):
         if not succeeds:
             headers = copy.headers._replace(stamp=str(Stamp(self.store.clock, now)), again=None)
             self.move(copy, moves.schedule(headers, self.now))
-        elif dedup.must_run_again(job.claim, overtaken, rules):
-            self.move(copy, moves.rerun(copy.headers, copy.pool))
-        else:
+        elif not dedup.must_run_again(overtaken, rules):
             self.outcomes[copy] += 1
+        elif overtaken is None and copy.headers.again:
+            self.move(copy, moves.rerun_later(copy.headers, self.now))
+        else:
+            self.move(copy, moves.rerun(copy.headers, copy.pool))
 
     @precondition(lambda self: self.running)
     @rule(worker=PICKS, writes=st.booleans(), skew=SKEWS)
@@ -151,8 +153,7 @@ class Fleet(RuleBasedStateMachine):
         if not self.shared:
             self.store = Store(f"store-{self.now}", skew)
 
-    # A rerun that finds itself forgotten is not run a third time: see `must_run_again`.
-    @precondition(lambda self: self.running and not any(j.claim.patient for j in self.running))
+    @precondition(lambda self: self.running)
     @rule(key=KEYS)
     def forget(self, key):
         self.store.records.pop(key, None)
@@ -207,6 +208,14 @@ def test_every_copy_has_one_outcome_and_the_last_write_is_the_newest():
     explore(1000)
 
 
+def test_a_store_that_forgets_every_run_causes_ever_fewer_reruns():
+    headers, waits = moves.rerun(Headers(), QueueRole.PRIMARY).headers, []
+    for _ in range(15):
+        _, _, headers, delay_ms, _ = moves.rerun_later(headers, now_ms=5)
+        waits.append(delay_ms / 1000)
+    assert waits == [2**n for n in range(13)] + [4096] * 2
+
+
 def cover_by_end_time(patch):
     finish = Record.finish
 
@@ -222,7 +231,7 @@ def never_run_again(patch):
 
 
 def trust_a_store_that_forgot(patch):
-    patch(dedup, "must_run_again", lambda claim, overtaken, rules: bool(overtaken))
+    patch(dedup, "must_run_again", lambda overtaken, rules: bool(overtaken))
 
 
 def keep_the_earlier_stamp(patch):

@@ -42,7 +42,7 @@ class MemoryStore:
             record = self._load(claim.key)
             stamp = (claim.stamp and claim.stamp_on(self.clock)) or claim.arrived
             verdicts.append(verdict := record.begin(claim, stamp, rules, now))
-            if type(verdict) is not Ticket:  # or else `finish` needs it soon
+            if type(verdict) is not Ticket:
                 self._pack(claim.key, record)
         return verdicts
 
@@ -100,7 +100,7 @@ class MemoryStore:
         if (found := self._recent.get(key)) is None:
             found = self._older.get(key)
             if len(self._recent) >= self._kept:
-                self._recent, self._older = {}, self._recent
+                self._forget_older()
         if found is None:
             found = Record(0, 0, 0, 0, [0, 0])
         elif isinstance(found, bytes):
@@ -110,6 +110,16 @@ class MemoryStore:
         return found
 
     def _pack(self, key: bytes, record: Record) -> None:
-        self._recent[key] = _RECORD.pack(
-            record.runs, record.began, record.busy_until, record.covers, *record.opens
-        )
+        """Unless a run of it is going on, since `finish` will need it."""
+        if not record.busy_until:
+            self._recent[key] = _RECORD.pack(
+                record.runs, record.began, 0, record.covers, *record.opens
+            )
+
+    def _forget_older(self) -> None:
+        """All but the runs that are going on: one that is forgotten has to run again."""
+        now = micros(self._monotonic())
+        for key, found in self._older.items():
+            if type(found) is Record and found.busy_until > now:
+                self._recent.setdefault(key, found)
+        self._recent, self._older = {}, self._recent

@@ -150,8 +150,9 @@ class Run:
     failures: dict[Job, Failure] | None = None
     is_forgiven: bool = False  # a breaker blames the downstream for its failures
 
-    # For each job with a key: the stamp for its retry, and whether it must run again.
-    endings: dict[Job, tuple[Stamp, bool]] | None = None
+    # For each job with a key: the stamp for its retry, whether it must run again, and whether the
+    # store had forgotten the run.
+    endings: dict[Job, tuple[Stamp, bool, bool]] | None = None
 
     def again(self, jobs: list[Job] | None = None) -> "Run":
         """A new run, of all these jobs or of some."""

@@ -77,11 +77,11 @@ class Leases:
         epoch, rules = self._view.epoch, self._rules
         for run, lease in leased:
             run.endings = endings = {}
-            for job, claim, _ in run.tickets:
+            for job, _, _ in run.tickets:
                 stamp, overtaken = next(answers) if lease.issuer == lapses else UNKNOWN_ENDING
                 if lease.epoch != epoch:  # another worker may have run its key meanwhile
                     stamp, overtaken = UNKNOWN_ENDING.stamp, True
-                endings[job] = stamp, must_run_again(claim, overtaken, rules)
+                endings[job] = stamp, must_run_again(overtaken, rules), overtaken is None
 
     async def _release_grants(self, runs: list[Run], limits: Limits, have_ended: bool) -> None:
         granted = []

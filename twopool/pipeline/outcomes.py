@@ -12,7 +12,7 @@ from twopool.policy import moves, retry
 from twopool.policy.retry import Failure
 from twopool.policy.throttle import Breaker
 
-_NO_ENDING = (None, False)
+_NO_ENDING = (None, False, False)
 
 
 class Outcomes:
@@ -65,10 +65,10 @@ class Outcomes:
                 continue
             failures, endings = run.failures or {}, run.endings or {}
             for job in run.jobs:
-                stamp, again = endings.get(job, _NO_ENDING)
+                stamp, again, was_forgotten = endings.get(job, _NO_ENDING)
                 # A retry repairs an overtaken run too, but only a live delivery can be retried.
                 if again and (job not in failures or job.is_lost):
-                    self._settler.move(job, moves.rerun(job.headers, self._role))
+                    self._rerun(job, was_forgotten)
                 elif job in failures:
                     text = None if stamp is None else str(stamp)
                     self._fail(job, failures[job]._replace(forgiven=run.is_forgiven, stamp=text))
@@ -80,10 +80,16 @@ class Outcomes:
         """Each was retried when it timed out, and may since have overwritten that retry's work."""
         last = self._schedule.attempts - 1  # one more run, or such runs would multiply
         for run in runs:
-            for job, (_, again) in (run.endings or {}).items():
+            for job, (_, again, _) in (run.endings or {}).items():
                 if again and (job.headers.attempts or 0) < last:
                     headers = job.headers._replace(attempts=last)
                     self._settler.move(job, moves.rerun(headers, self._role))
+
+    def _rerun(self, job: Job, was_forgotten: bool) -> None:
+        if was_forgotten and job.headers.again:
+            self._settler.move(job, moves.rerun_later(job.headers, self._clock.unix_ms()))
+        else:
+            self._settler.move(job, moves.rerun(job.headers, self._role))
 
     def _fail(self, job: Job, failure: Failure) -> None:
         now, chance = self._clock.unix_ms(), random.random()

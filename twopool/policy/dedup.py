@@ -1,7 +1,7 @@
 """When a copy may be dropped, must wait, or runs. Times are whole microseconds.
 
 A reference is covered only by a success that began after its stamp, so the last update is never
-lost. A payload is covered by any success, for a window. `stores/dedup.lua` mirrors `Record`.
+lost. A payload is covered by any success, for a window. `fleet/dedup.lua` mirrors `Record`.
 """
 
 from dataclasses import dataclass, field
@@ -143,6 +143,6 @@ class Record:
         return False
 
 
-def must_run_again(claim: Claim, overtaken: bool | None, rules: Rules) -> bool:
-    """In doubt it does, but only once: a store that forgets everything must not cause a loop."""
-    return not rules.payload and (not claim.patient if overtaken is None else overtaken)
+def must_run_again(overtaken: bool | None, rules: Rules) -> bool:
+    """In doubt it does."""
+    return not rules.payload and overtaken is not False

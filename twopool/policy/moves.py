@@ -6,6 +6,7 @@ from typing import NamedTuple
 from twopool.headers import Headers, QueueRole, Reason
 
 LONGEST_ERROR = 1000  # characters
+MOST_DOUBLINGS = 12  # of a second: a little over an hour
 
 
 class Outcome(StrEnum):
@@ -57,6 +58,14 @@ def demote(headers: Headers) -> Move:
 
 def rerun(headers: Headers, pool: QueueRole) -> Move:
     return Move(Outcome.RERUN, pool, headers._replace(again=1, stamp=None, crashes=None))
+
+
+def rerun_later(headers: Headers, now_ms: int) -> Move:
+    """The store forgot a rerun too. Each wait is twice the last, in case it forgets everything."""
+    doublings = min((headers.again or 1) - 1, MOST_DOUBLINGS)
+    due = now_ms + (1000 << doublings)
+    headers = headers._replace(again=doublings + 2, due=due, stamp=None, crashes=None)
+    return schedule(headers, now_ms, Outcome.RERUN)
 
 
 def release(headers: Headers, role: QueueRole, returns: int) -> Move | None:
