@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 import redis
+from pamqp.commands import Queue
 
 from tests.support import soon
 from tests.support.embedded import Runs, running, shop
@@ -14,6 +15,8 @@ from twopool.operate.messages.selection import Selection
 from twopool.operate.parked.queue import Parked
 from twopool.operate.status import read_status
 from twopool.worker import health
+
+LIST = "shop.fleet:cancels"
 
 
 @pytest.fixture
@@ -57,10 +60,8 @@ async def test_it_stops_a_scheduled_message_and_a_retry_but_not_the_next_use_of_
 async def test_it_outlives_the_worker_and_an_outage_of_redis(client, store, redis_server):
     app = shop(emails={}, audit={})
     emails, audits = Runs(app, "emails"), Runs(app, "audit")
-    async with running(app) as worker:
+    async with running(app):
         await app.cancel("emails", "the first")
-        while not await worker.sessions["secondary"].has_exchange("shop.fleet:cancels:emails"):
-            await asyncio.sleep(0.05)
     for route, data in [("emails", "unwanted"), ("emails", "wanted"), ("audit", "other")]:
         await app.publish(route, data, delay=0.1, message_id=data)
     await app.cancel("emails", "unwanted")
@@ -77,6 +78,40 @@ async def test_it_outlives_the_worker_and_an_outage_of_redis(client, store, redi
         await asyncio.to_thread(redis_server.start)
         await soon(lambda: emails and cancelled(worker))
     assert [(run.data, run.attempt) for run in emails] == [("wanted", 1)]
+
+
+@pytest.mark.parametrize("fault", ["has no TWOPOOL_DEDUP_URL", "has another"])
+async def test_a_worker_without_that_redis_runs_no_cancelled_message_and_says_why(
+    client, store, redis_server, monkeypatch, caplog, fault
+):
+    caller = Publisher("shop")
+    if fault == "has another":
+        monkeypatch.setenv("TWOPOOL_DEDUP_URL", f"{redis_server.url}?db=1")
+    else:
+        monkeypatch.delenv("TWOPOOL_DEDUP_URL")
+    app = shop(emails={}, audit={})
+    emails, audits = Runs(app, "emails"), Runs(app, "audit")
+    async with running(app) as worker, caller:
+        await caller.cancel("emails", "unwanted")
+        client.publish("shop", "emails.secondary", "unwanted", message_id="unwanted")
+        await soon(lambda: fault in " ".join(worker.unready()))
+        await app.publish("audit", "other", pool="secondary")
+        await app.publish("emails", "fresh")
+        await soon(lambda: emails and audits and client.count("shop.emails.secondary") == 1)
+        assert ([run.data for run in emails], fault in caplog.text) == (["fresh"], True)
+
+        await soon(lambda: client.call(Queue.Purge(queue=LIST)).message_count)
+        await emails.reach(2)  # the operator has given the cancels up
+
+
+async def test_workers_list_their_cancels_again_after_a_purge(client, store):
+    app = shop(emails={})
+    Runs(app, "emails")
+    async with running(app) as worker:
+        await app.cancel("emails", "1")
+        await soon(lambda: client.call(Queue.Purge(queue=LIST)).message_count)
+        await soon(lambda: client.count(LIST) == 1)
+        assert not worker.unready()
 
 
 async def test_other_routes_ask_nothing_and_a_worker_keeps_no_id(client, store):

@@ -1,6 +1,6 @@
 """Cancelled message ids: what publishers and workers ask of the place that keeps them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from twopool.extras import needs_extra
@@ -8,6 +8,8 @@ from twopool.extras import needs_extra
 # A worker asks this often which routes have cancels, and trusts a "none" for a little longer.
 ASK_EVERY = 1.0
 TRUSTED_FOR = 1.5
+
+Announce = Callable[[str, str], None]  # tells the broker of a route, and of the store's id
 
 
 class CancelWriter(Protocol):
@@ -20,8 +22,8 @@ class CancelReader(Protocol):
 
     is_remote: bool
 
-    async def in_use(self, routes: Collection[str]) -> set[str]:
-        """Those of the routes that have any cancel."""
+    async def in_use(self, routes: Collection[str]) -> tuple[str | None, set[str]]:
+        """The store's id, if it has one yet, and those of the routes that have any cancel."""
 
     async def times(self, route: str, message_ids: Sequence[bytes]) -> list[int | None]:
         """When each was last cancelled, in Unix milliseconds."""
@@ -29,10 +31,10 @@ class CancelReader(Protocol):
     async def close(self) -> None: ...
 
 
-def open_writer(url: str, vhost: str, namespace: str) -> CancelWriter:
+def open_writer(url: str, vhost: str, namespace: str, announce: Announce) -> CancelWriter:
     with needs_extra("redis", "cancel"):
         from twopool.fleet.redis_cancels import RedisCancelWriter
-    return RedisCancelWriter(url, vhost, namespace)
+    return RedisCancelWriter(url, vhost, namespace, announce)
 
 
 def open_reader(url: str, vhost: str, namespace: str) -> CancelReader:

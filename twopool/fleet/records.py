@@ -31,7 +31,7 @@ _users: WeakKeyDictionary[Session, defaultdict[str, asyncio.Lock]] = WeakKeyDict
 class Turn:
     """All the records, by number. One that is not JSON reads as None."""
 
-    def __init__(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+    def __init__(self, send: Callable[[object], Awaitable[None]]) -> None:
         self.records: dict[int, Any] = {}
         self.added = 0
         self.removed: set[int] = set()
@@ -39,7 +39,7 @@ class Turn:
 
     async def add(self, record: object) -> None:
         """It is stored once this returns."""
-        await self._send(json.dumps(record).encode())
+        await self._send(record)
         self.added += 1
 
     def remove(self, number: int) -> None:
@@ -48,9 +48,12 @@ class Turn:
 
 
 class Records:
-    """The queue of this name, which has a fanout exchange of the same name in front of it."""
+    """The queue of this name. An exchange and key lead to it: by default, one of its own name."""
 
-    def __init__(self, session: Session, sender: Sender, name: str) -> None:
+    def __init__(
+        self, session: Session, sender: Sender, name: str, via: tuple[str, str] | None = None
+    ) -> None:
+        self._via = via or (name, "")
         self._session = session
         self._sender = sender
         self._name = name
@@ -61,6 +64,10 @@ class Records:
         ready, consumers = await self._session.count(self._name)
         return None if consumers else ready
 
+    async def add(self, record: object) -> None:
+        """It is stored once this returns. It needs no turn."""
+        await self._sender.send(*self._via, *as_message(record))
+
     @asynccontextmanager
     async def turn(self, patience: float = math.inf) -> AsyncIterator[Turn]:
         """Raises `Unavailable` if someone else's turn outlasts `patience` seconds."""
@@ -70,7 +77,7 @@ class Records:
             stack.push_async_callback(lock.release)
             # The lock of a reader that was killed is free before its messages are back.
             ready = await self._poll(self.count, deadline)
-            turn = Turn(lambda body: self._sender.send(self._name, "", _PROPERTIES, body))
+            turn = Turn(self.add)
             async with self._reading(turn, ready) as subscription:
                 yield turn
                 for number in turn.removed:
@@ -121,6 +128,11 @@ class Records:
             await asyncio.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 0.25)
         return answer
+
+
+def as_message(record: object) -> tuple[bytes, bytes]:
+    """Its properties and body."""
+    return _PROPERTIES, json.dumps(record).encode()
 
 
 def _parse(body: bytes) -> Any:

@@ -44,9 +44,9 @@ def warnings_from(workers: list[WorkerReport]) -> Iterator[Notice]:
         if groups := sorted({group for _, part in parts for group in part.open_groups}):
             named = some(groups, max(part.open_group_count for _, part in parts))
             yield Notice(f"route {route} has open breakers for groups: {named}", route)
-        if any(part.awaits_redis for _, part in parts):
+        if names := [name for name, part in parts if part.awaits_redis]:
             text = "cannot reach Redis for its cancels, so its secondary pool waits"
-            yield Notice(f"route {route} {text}", route)
+            yield Notice(f"route {route} {text} on {some(names)}: see the log there", route)
         if all(part.owner == "standby" for _, part in parts):
             yield Notice(f"route {route} has no owner: {len(parts)} worker(s) stand by", route)
 

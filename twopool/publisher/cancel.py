@@ -1,19 +1,25 @@
 """Stopping a scheduled message or a retry from running."""
 
 import time
+from contextlib import closing
 from datetime import timedelta
 from typing import NamedTuple, Self
 from uuid import UUID
 
+from twopool.broker.blocking_sender import BlockingSender
 from twopool.clock import Clock
 from twopool.config import Settings, vhost
 from twopool.errors import ConfigError, seconds
+from twopool.fleet.cancel_list import Entry
 from twopool.fleet.cancels import CancelWriter, open_writer
+from twopool.fleet.records import as_message
+from twopool.topology.names import Names
 from twopool.wire import tables
 
 MessageId = str | int | UUID
 
 REMEMBER = timedelta(days=400)
+ANNOUNCING_TAKES = 5  # seconds, at most
 
 
 class Cancel(NamedTuple):
@@ -48,4 +54,12 @@ def writer_for(settings: Settings, namespace: str) -> CancelWriter:
             "cancel needs Redis: set TWOPOOL_DEDUP_URL, here and for the workers. Without it, "
             "`twopool waiting purge ROUTE --id ID` deletes a message that waits"
         )
-    return open_writer(settings.dedup_url.get_secret_value(), vhost(settings.urls[0]), namespace)
+
+    def announce(route: str, store: str) -> None:
+        """So that a worker without this Redis knows. Only a route's first cancel needs it."""
+        message = as_message(Entry(route, store)._asdict())
+        with closing(BlockingSender(settings.urls, "publisher", ANNOUNCING_TAKES)) as sender:
+            sender.send(*Names(namespace).to_cancels, *message).result()
+
+    url = settings.dedup_url.get_secret_value()
+    return open_writer(url, vhost(settings.urls[0]), namespace, announce)

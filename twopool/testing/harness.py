@@ -274,8 +274,8 @@ class Harness:
 
     def _was_cancelled(self, route: str) -> None:
         self._epoch_ms += 1
-        if self._serving is not None and (cancelling := self._worker.control.cancelling):
-            cancelling.routes.add(route)
+        if self._serving is not None:
+            self._worker.control.cancelling.routes.add(route)
 
     def _is_cancelled(self, route: str, message: Message[Any]) -> bool:
         sending = sending_of(message.envelope)

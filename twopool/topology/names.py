@@ -86,9 +86,15 @@ class Names:
         """Both the queue that keeps which ticks are sent, and the fanout exchange in front."""
         return f"{self.fleet}:schedules"
 
-    def cancels(self, route: str) -> str:
-        """An exchange that exists once a message of the route has been cancelled."""
-        return f"{self.fleet}:cancels:{route}"
+    @property
+    def cancels(self) -> str:
+        """The queue that keeps which routes have cancels, and in which Redis."""
+        return f"{self.fleet}:cancels"
+
+    @property
+    def to_cancels(self) -> tuple[str, str]:
+        """The exchange and key that lead there. A producer may write to no other exchange."""
+        return self.exchange, "fleet:cancels"
 
     def owner(self, route: str) -> str:
         """An exclusive queue, held by the one worker that runs the route."""

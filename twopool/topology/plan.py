@@ -35,6 +35,8 @@ def shared(names: Names) -> list[Item]:
     items += [Exchange(names.answers, "direct"), Queue(names.workers, DURABLE)]
     for name in (names.pauses, names.schedules):
         items += [Exchange(name, "fanout"), Queue(name, DURABLE), Binding(name, name)]
+    exchange, key = names.to_cancels
+    items += [Queue(names.cancels, DURABLE), Binding(exchange, names.cancels, key)]
     below = names.dlx
     for level in range(ladder.LEVELS):
         name = names.level(level)

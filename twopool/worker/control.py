@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from twopool.broker.backoff import keep_trying
 from twopool.broker.port import Sender, Session
 from twopool.clock import Clock
 from twopool.config import Config
+from twopool.fleet.cancel_list import CancelList
 from twopool.fleet.cancels import CancelReader
 from twopool.fleet.peers import Peers
 from twopool.fleet.records import Records
@@ -44,22 +44,24 @@ class Control:
         trouble = Trouble(names, lambda: repair.request(next(iter(config.routes))))
         self.pausing = Pausing(pauses, peers, clock, trouble)
         self.ticker = Ticker(config, schedules, sender, peers, clock, trouble)
-        self.cancelling = Cancelling(cancels, session, names, clock) if cancels else None
+        listed = Records(session, sender, names.cancels, names.to_cancels)
+        self.cancelling = Cancelling(
+            cancels, CancelList(listed, clock.monotonic), names, clock, trouble
+        )
         self.reporting = Reporting(session, sender, peers, names, clock, trouble)
 
     async def start(self, pools: list[Pool]) -> None:
         """Before any pool consumes."""
         self.reporting.pools = pools
         await self.pausing.start(pools)
-        if self.cancelling:
-            await keep_trying("find the routes that cancel")(self.cancelling.start, pools)
+        await self.cancelling.start(pools)
 
     def work(self, *, is_alone: bool) -> list[Coroutine[Any, Any, None]]:
         """A worker that is alone is told of each change, and so sets no timer to look for one."""
         if is_alone:
             return [self.ticker.run()]
         work = [self.ticker.run(LOOK_AT_THE_CLOCK), self.pausing.run(), self.reporting.run()]
-        return [*work, self.cancelling.run()] if self.cancelling else work
+        return [*work, self.cancelling.run()]
 
     async def finish(self) -> None:
         """Before its work is cancelled, or a tick that is sent but not recorded would repeat."""
@@ -67,5 +69,5 @@ class Control:
 
     async def close(self) -> None:
         self.pausing.close()
-        if self.cancelling:
+        if self.cancelling.store:
             await self.cancelling.store.close()

@@ -88,7 +88,8 @@ class Worker:
         detached = [f"{pool.spec} is not consuming" for pool in self.pools if not pool.is_attached]
         if not self.pools:
             return ["starting"]
-        return [*self._repair.unready.values(), *self._ownership.unready.values(), *detached]
+        parts = (self._repair.unready, self._ownership.unready, self.control.cancelling.unready)
+        return [*(reason for part in parts for reason in part.values()), *detached]
 
     def facts(self) -> dict[str, dict[str, Any]]:
         """For operators: how each route stands here."""

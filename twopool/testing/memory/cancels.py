@@ -24,8 +24,8 @@ class MemoryCancels:
         at_ms, forgotten = self._routes.get(route, {}).get(message_id, (0, 0))
         return at_ms if forgotten > self._now_ms() else None
 
-    async def in_use(self, routes: Collection[str]) -> set[str]:
-        return self._routes.keys() & routes
+    async def in_use(self, routes: Collection[str]) -> tuple[None, set[str]]:
+        return None, self._routes.keys() & routes
 
     async def times(self, route: str, message_ids: Sequence[bytes]) -> list[int | None]:
         return [self.time(route, each) for each in message_ids]
