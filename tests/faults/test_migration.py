@@ -21,7 +21,7 @@ from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
 from twopool.headers import QueueRole
 from twopool.operate.migration import migrate
-from twopool.operate.reading.scan import Scan
+from twopool.reading.scan import Scan
 
 BACKLOG = int(os.environ.get("TWOPOOL_TEST_BACKLOG", 3000))
 HOLDING = f"{PRIMARY}.holding"

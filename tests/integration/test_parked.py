@@ -22,9 +22,8 @@ from twopool.broker import inbox
 from twopool.errors import TwopoolError
 from twopool.operate.messages import summary
 from twopool.operate.parked import export_line
-from twopool.operate.parked.queue import Parked
-from twopool.operate.reading import scan, turns
 from twopool.process_group import process_group
+from twopool.reading import scan, turns
 
 PRIMARY, SECONDARY, PARKED = (
     f"shop.orders.{place}" for place in ("primary", "secondary", "parked")
@@ -193,16 +192,14 @@ def test_large_messages_after_tiny_ones_are_held_within_the_byte_limit(
     monkeypatch.setattr(inbox, "MOST_BYTES", 300_000)
     park(range(300))
     park([b"x" * 100_000] * 40)
-    batches, chosen = [], Parked._scan
+    batches, run = [], scan.Scan.run
 
-    def watched(*arguments):
-        scanning, read = chosen(*arguments)
-        return (
-            scanning,
-            lambda batch: batches.append(sum(len(d.body) for d in batch)) or read(batch),
+    def watched(self, visit):
+        return run(
+            self, lambda batch: batches.append(sum(len(d.body) for d in batch)) or visit(batch)
         )
 
-    monkeypatch.setattr(Parked, "_scan", watched)
+    monkeypatch.setattr(scan.Scan, "run", watched)
     assert twopool("parked", command, "orders").exit_code == 0
     assert (sum(batches) > 4_000_000, max(batches) <= 300_000) == (True, True)
     assert client.count(SECONDARY if command == "replay" else PARKED) == 340

@@ -12,17 +12,21 @@ from pamqp.commands import Basic
 
 from tests.integration.operating import declare, twopool
 from tests.support import Client, eventually, soon
-from tests.support.embedded import running
-from twopool import App, Retry
+from tests.support.embedded import Runs, running
+from tests.support.operator import operator
+from twopool import App, Retry, Unavailable
 from twopool.broker import held
 from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
 from twopool.headers import level_header
+from twopool.operate.messages.selection import Selection
 from twopool.operate.messages.summary import Tally
-from twopool.operate.reading import scan
+from twopool.operate.waiting.ladder import Waiting
 from twopool.policy import ladder
+from twopool.reading import scan
 
 SECONDARY = "shop.orders.secondary"
+LOOKS = "shop.fleet:looks"
 HOURS = 16  # the level whose TTL is 2h16m
 LEVEL = f"shop.delay.{HOURS}"
 
@@ -124,6 +128,28 @@ def test_a_look_puts_in_order_what_priorities_or_a_dead_reader_mixed(wait, url, 
 
     assert ask("list")["total"] == 60
     assert in_order(url) == list(range(60))
+
+
+async def test_a_worker_restores_the_order_after_a_look_lost_its_connection(wait, url, client):
+    for number in range(40):
+        wait([number], ago=(40 - number) * 1000)
+    await asyncio.to_thread(ask, "list")
+    await soon(lambda: not client.consumers(LOOKS))
+    assert client.count(LOOKS) == 0
+
+    app = App()
+    Runs(app, "orders")
+    async with operator(app) as live:
+        socket = (await live.session.connection()).transport
+        with pytest.raises(Unavailable):
+            await Waiting(live, Selection()).look(lambda _: socket.abort("killed"))
+    await soon(lambda: (client.count(LEVEL), client.count(LOOKS)) == (40, 1))
+    assert (await asyncio.to_thread(in_order, url))[0] == scan.FIRST_PAGE
+
+    async with running(app, routes=["orders"]):
+        await soon(lambda: client.count(LOOKS) == 0)
+        await soon(lambda: client.consumers(LOOKS) == 0)
+    assert await asyncio.to_thread(in_order, url) == list(range(40))
 
 
 async def test_one_that_was_looked_at_runs_when_due_and_is_no_suspect(wait, client):

@@ -15,9 +15,9 @@ from twopool.config import Config, Settings
 from twopool.envelope import Envelope
 from twopool.errors import TopologyError
 from twopool.headers import QueueRole
-from twopool.operate.reading.scan import Copy, Scan
-from twopool.operate.reading.turns import settled_count
 from twopool.policy.admission import with_absolute_times
+from twopool.reading.scan import Copy, Scan
+from twopool.reading.turns import settled_count
 from twopool.topology.drift import Drift
 from twopool.topology.names import Names, Target
 from twopool.topology.survey import queue_bindings, survey

@@ -65,7 +65,8 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
         records, unchecked = {}, [f"in-flight counts and rates, because {fault}"]
 
     levels = [names.level(level) for level in range(LEVELS)]
-    shared = [*levels, names.stray, names.pauses, names.schedules, names.workers, names.cancels]
+    shared = [*levels, names.stray, names.pauses, names.schedules]
+    shared += [names.workers, names.cancels, names.looks]
     own = {r: {role: names.queue(r, role) for role in QueueRole} for r in live.config.routes}
     aside = {route: queues for route in own if (queues := _overflow_queues(live, route, records))}
     every = [*shared, *(q for r in own for q in (*own[r].values(), *aside.get(r, ())))]

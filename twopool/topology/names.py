@@ -87,6 +87,11 @@ class Names:
         return f"{self.fleet}:schedules"
 
     @property
+    def looks(self) -> str:
+        """Both the queue with a note for each look at the ladder, and the exchange in front."""
+        return f"{self.fleet}:looks"
+
+    @property
     def cancels(self) -> str:
         """The queue that keeps which routes have cancels, and in which Redis."""
         return f"{self.fleet}:cancels"

@@ -33,7 +33,7 @@ def shared(names: Names) -> list[Item]:
         Exchange(names.dlx, "direct", {"alternate-exchange": names.stray}),
     ]
     items += [Exchange(names.answers, "direct"), Queue(names.workers, DURABLE)]
-    for name in (names.pauses, names.schedules):
+    for name in (names.pauses, names.schedules, names.looks):
         items += [Exchange(name, "fanout"), Queue(name, DURABLE), Binding(name, name)]
     exchange, key = names.to_cancels
     items += [Queue(names.cancels, DURABLE), Binding(exchange, names.cancels, key)]

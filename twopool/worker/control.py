@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from twopool.broker.port import Sender, Session
+from twopool.broker.session import RabbitSession
 from twopool.clock import Clock
 from twopool.config import Config
 from twopool.fleet.cancel_list import CancelList
@@ -17,6 +18,7 @@ from twopool.pipeline.pool import Pool
 from twopool.schedules.ticker import Ticker
 from twopool.topology.names import Names
 from twopool.worker.cancelling import Cancelling
+from twopool.worker.ladder_order import keep_ladder_in_order
 from twopool.worker.pausing import Pausing
 from twopool.worker.reporting import Reporting
 
@@ -37,7 +39,8 @@ class Control:
         cancels: CancelReader | None,
         clock: Clock,
     ) -> None:
-        names = Names(config.namespace)
+        self._session = session
+        self._names = names = Names(config.namespace)
         self._records = pauses, schedules = [
             Records(session, sender, name) for name in (names.pauses, names.schedules)
         ]
@@ -61,6 +64,8 @@ class Control:
         if is_alone:
             return [self.ticker.run()]
         work = [self.ticker.run(LOOK_AT_THE_CLOCK), self.pausing.run(), self.reporting.run()]
+        if isinstance(self._session, RabbitSession):  # no command looks at a stand-in's ladder
+            work.append(keep_ladder_in_order(self._session, self._names))
         return [*work, self.cancelling.run()]
 
     async def finish(self) -> None:

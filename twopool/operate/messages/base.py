@@ -3,18 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from typing import ClassVar
 
 from twopool.broker.port import Sender
 from twopool.clock import Clock
 from twopool.errors import Rejected, TopologyError
 from twopool.operate.live import LiveNamespace
+from twopool.operate.messages.hiding import may_hide, wait_until_shown
 from twopool.operate.messages.message import StoredMessage
 from twopool.operate.messages.selection import Selection
 from twopool.operate.messages.snapshot import Snapshot
 from twopool.operate.messages.summary import Summary, Tally
-from twopool.operate.reading.hiding import may_hide, wait_until_shown
-from twopool.operate.reading.scan import Copy, Scan
+from twopool.reading.scan import Copy, Scan
 from twopool.wire.frames import Delivery
 
 Act = Callable[[Scan, list[StoredMessage]], Awaitable[None]]
@@ -84,6 +85,10 @@ class Messages(ABC):
     @abstractmethod
     def _open(self, route: str, delivery: Delivery) -> StoredMessage: ...
 
+    def _reading(self) -> AbstractAsyncContextManager[None]:
+        """What surrounds the scans."""
+        return nullcontext()
+
     def _first_sight(self) -> Callable[[StoredMessage], bool] | None:
         """A test that is false for a message which a look meets again."""
         return None
@@ -118,7 +123,8 @@ class Messages(ABC):
             advance(len(deliveries))
 
         is_slow = selection.reads_content
-        with live.progress.bar(f"{self.KIND} messages", total) as advance:
+        async with self._reading(), AsyncExitStack() as stack:
+            advance = stack.enter_context(live.progress.bar(f"{self.KIND} messages", total))
             for queue in queues:
                 if count >= limit:
                     break

@@ -8,17 +8,13 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from twopool.envelope import Envelope
-from twopool.headers import Headers, header_name, value_reader
+from twopool.headers import Headers, value_reader
 from twopool.operate.messages.opening import Opening, learn_opening
 from twopool.wire import tables
 from twopool.wire.frames import Delivery
-from twopool.wire.layout import Layout, Name, layout_of
-from twopool.wire.properties import NO_PROPERTIES
-from twopool.wire.tables import Malformed
+from twopool.wire.layout import Layout
 
 LONGEST_TEXT_BODY = 1 << 20  # escapes could make a longer one six times its size
-
-_UNREADABLE = Layout(NO_PROPERTIES)
 
 
 class Facts(NamedTuple):
@@ -117,30 +113,8 @@ def ref_of(route: str, envelope: Envelope, since: int | None, due: int | None) -
     return blake2b(ascii(about).encode() + envelope.body, digest_size=12).hexdigest()
 
 
-class Glance:
-    """Reads a message's id and a few of its headers, raw, without opening it."""
-
-    def __init__(self, *headers: bytes) -> None:
-        self._names: tuple[Name, ...] = ("message_id", *headers)
-
-    def at(self, delivery: Delivery) -> tuple[Layout, tuple[bytes, ...]]:
-        raw = delivery.properties
-        try:
-            layout = layout_of(raw)
-        except Malformed:
-            layout = _UNREADABLE
-        if (picker := layout.derived.get(self)) is None:
-            picker = layout.derived[self] = layout.picker(self._names)
-        return layout, picker(raw)
-
-
-def header_names(*fields: str) -> list[bytes]:
-    return [header_name(field).encode() for field in fields]
-
-
 # Neighbours share their texts.
 read_text = lru_cache(maxsize=4096)(value_reader("error"))
-read_number = value_reader("due")
 
 
 @lru_cache(maxsize=1024)

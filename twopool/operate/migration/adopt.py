@@ -10,8 +10,8 @@ from twopool.celery_format.headers import note_task
 from twopool.clock import Clock
 from twopool.errors import ConfigError
 from twopool.operate.live import LiveNamespace
-from twopool.operate.reading.scan import Copy
 from twopool.policy import moves
+from twopool.reading.scan import Copy
 from twopool.topology import plan
 from twopool.wire.frames import Delivery
 

@@ -6,16 +6,10 @@ from typing import NamedTuple
 
 from twopool.envelope import Envelope
 from twopool.headers import Headers, Reason
-from twopool.operate.messages.message import (
-    Facts,
-    Glance,
-    StoredMessage,
-    header_names,
-    read_number,
-    read_text,
-)
+from twopool.operate.messages.message import Facts, StoredMessage, read_text
 from twopool.policy import moves
 from twopool.policy.admission import with_absolute_times
+from twopool.reading.glance import Glance, header_names, read_number
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
 from twopool.wire.tables import Malformed, text

@@ -7,12 +7,13 @@ from twopool.broker.port import Sender
 from twopool.envelope import Envelope
 from twopool.headers import Headers, QueueRole, Reason
 from twopool.operate.messages.base import Messages, Reader
-from twopool.operate.messages.message import Facts, StoredMessage, header_names
+from twopool.operate.messages.message import Facts, StoredMessage
 from twopool.operate.messages.rewriter import Rewriter
 from twopool.operate.parked import export_line
 from twopool.operate.parked.edits import Edits
 from twopool.operate.parked.message import REASONS, Origin, ParkedMessage
-from twopool.operate.reading.scan import Copy, Scan
+from twopool.reading.glance import header_names
+from twopool.reading.scan import Copy, Scan
 from twopool.wire.frames import Delivery
 
 

@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 from twopool.broker.port import Sender
 from twopool.clock import Clock
 from twopool.operate.messages.base import Messages, Reader
-from twopool.operate.messages.message import StoredMessage, header_names
+from twopool.operate.messages.message import StoredMessage
 from twopool.operate.messages.rewriter import Rewriter
-from twopool.operate.reading.expiries import Expiries
-from twopool.operate.reading.scan import Scan
 from twopool.operate.waiting.message import REASONS, WaitingMessage
 from twopool.policy.ladder import LEVELS
+from twopool.reading.expiries import Expiries
+from twopool.reading.glance import header_names
+from twopool.reading.looks import noted_look
+from twopool.reading.scan import Scan
 from twopool.wire.frames import Delivery
 
 # The rest of a look takes no longer than this, so only those that move sooner can be met again.
@@ -48,6 +51,9 @@ class Waiting(Messages):
 
     def _queues(self) -> list[str]:
         return [self._live.names.level(level) for level in reversed(range(LEVELS))]
+
+    def _reading(self) -> AbstractAsyncContextManager[None]:
+        return noted_look(self._live.session, self._live.sender, self._live.names)
 
     def _open(self, route: str, delivery: Delivery) -> StoredMessage:
         return WaitingMessage(delivery)

@@ -9,7 +9,7 @@ from twopool.broker.held import Held
 from twopool.broker.inbox import Inbox
 from twopool.broker.session import RabbitSession
 from twopool.errors import Unavailable
-from twopool.operate.reading.turns import LINGER, POLL
+from twopool.reading.turns import LINGER, POLL
 from twopool.waits import until_set
 from twopool.wire.frames import Delivery
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from twopool.broker.port import Sender
 from twopool.broker.session import RabbitSession
 from twopool.errors import BrokerError
-from twopool.operate.reading.expiries import Expiries
-from twopool.operate.reading.give_back import give_back
-from twopool.operate.reading.pages import Pages
-from twopool.operate.reading.turns import settled_count, wait_for_turn
+from twopool.reading.expiries import Expiries
+from twopool.reading.give_back import give_back
+from twopool.reading.pages import Pages
+from twopool.reading.turns import settled_count, wait_for_turn
 from twopool.wire.frames import Delivery
 
 FIRST_PAGE, LARGEST_PAGE = 16, 4000

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from twopool.broker.held import Held, Return
 from twopool.broker.session import RabbitSession
 from twopool.clock import Clock
-from twopool.operate.reading.expiries import Expiries
+from twopool.reading.expiries import Expiries
 
 REQUESTS_AT_ONCE = 12
 SHORTEST_WAIT, LONGEST_WAIT = 0.01, 2  # seconds
