@@ -1,6 +1,7 @@
 """The scheduler by itself: jobs and times go in, and runs come out."""
 
 import math
+import tracemalloc
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -132,3 +133,16 @@ def test_a_flood_leaves_a_quarter_of_the_slots_for_a_quiet_group():
     assert bodies(pool.take(4, 0)) == ["q"]
     assert {job.group for job, _ in pool.take_excess(1)} == {"flood"}
     assert pool.noisy_groups() == ["flood"]
+
+
+def test_groups_that_have_come_and_gone_take_no_memory_however_fast_they_came():
+    pool = scheduler(groups=FairQueue(16, None, is_limited=False))
+    tracemalloc.start()
+    try:
+        for n in range(6000):
+            pool.add(jobs("a", group=str(n)), 0)
+            pool.ended(pool.take(1, 0), 0)
+        _, most_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert most_bytes < 2_500_000  # all of them would take over 5 MB

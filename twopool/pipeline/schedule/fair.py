@@ -17,6 +17,7 @@ INSTANT = 0.0001  # and a backlog of these is run sooner than it could be moved
 PATIENCE = {True: 0.5, False: 0.01}  # before a backlog is moved: of instant runs, of others
 PROBES = 3  # runs that a stopped group keeps, to try its downstream with
 MOST_PROBING = 1000  # groups
+MOST_NEW = 1000  # groups, after which the idle ones are forgotten without waiting for a half-life
 STOPPED_FOR = 60  # seconds past its probe's time, for which an idle group is known to be stopped
 
 
@@ -71,6 +72,7 @@ class FairQueue(ReadyQueue):
         self._order = itertools.count()
         self._now = self._decayed_at = 0.0
         self._review_at = math.inf
+        self._most_groups = MOST_NEW
 
     def __len__(self) -> int:
         return self._count
@@ -189,9 +191,10 @@ class FairQueue(ReadyQueue):
             group = heapq.heappop(self._blocked)[2]
             if group.runs and group.waits is _NOWHERE:
                 self._place(group)
-        if now - self._decayed_at >= HALF_LIFE:
+        if now - self._decayed_at >= HALF_LIFE or len(self._groups) > self._most_groups:
             self._decay(0.5 ** ((now - self._decayed_at) / HALF_LIFE))
             self._decayed_at = now
+            self._most_groups = len(self._groups) * 5 // 4 + MOST_NEW  # or each take would walk all
 
     def take_excess(self, now: float, only_stopped: bool) -> list[tuple[Job, bool]]:
         """The jobs that should wait in the broker, and whether each one's group is stopped."""
