@@ -125,7 +125,7 @@ def main(
     casts = [
         (s, cast)
         for s in chosen
-        if (cast := cast_of(s, only, full or (s.name in names and not s.cast)))
+        if (cast := cast_of(s, only, full or (s.name in names and s.is_whole_when_named)))
     ]
     complete = True
     with open_arena() as arena:

@@ -107,7 +107,7 @@ def memory(trial: Trial, count: int, customers: int) -> Figures:
     for tenth in range(1, 11):
         trial.expect("another tenth", lambda tenth=tenth: trial.done >= count * tenth // 10)
         sizes.append(trial.megabytes())
-    return {"memory": max(sizes), "early_memory": sizes[0]}
+    return {"memory": max(sizes), "early_memory": sizes[0], "halfway_memory": sizes[4]}
 
 
 def _block_a_key(trial: Trial) -> tuple[Sample, list[Sample]]:

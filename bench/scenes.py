@@ -38,10 +38,15 @@ class Scene:
     title: str
     measure: Callable[[Trial], Figures]
     cast: tuple[Entrant, ...]
-    extras: tuple[Entrant, ...] = ()  # only with --full, or when named
+    extras: tuple[Entrant, ...] = ()  # only with --full or --only, unless `is_whole_when_named`
     job: Job = field(default_factory=Job)
     link: Link = "direct"
     rounds: int = 1
+
+    @property
+    def is_whole_when_named(self) -> bool:
+        """A figure of fairness says little without those of the same load with no groups."""
+        return not self.cast or self in FAIRNESS
 
 
 def _slow(toml: str = "", **changes: object) -> Job:
@@ -276,7 +281,8 @@ def _capped(name: str, title: str, toml: str) -> Scene:
         f"Two workers, {title}",
         fairness.caps,
         cast,
-        job=_SIXTEEN,
+        (replace(TWOPOOL, pools=two), replace(AIO_PIKA, pools=two)),
+        _SIXTEEN,
     )
 
 
@@ -343,20 +349,21 @@ FAIRNESS = [
         "Drain with 1,000 groups, or in order over 1,000 keys",
         partial(drain, customers=1000),
         (TWOPOOL, _GROUPED, _keyed("order", _ORDER)),
+        (AIO_PIKA,),
     ),
     Scene(
         "one-group",
         "Memory while a million messages of one group drain",
         partial(fairness.memory, count=1_000_000, customers=1),
         (),
-        (_GROUPED,),
+        (_GROUPED, TWOPOOL, PIKA_BATCHED),
     ),
     Scene(
         "many-groups",
-        "Memory while 200,000 messages of 100,000 groups drain",
-        partial(fairness.memory, count=200_000, customers=100_000),
+        "Memory while 500,000 messages of 100,000 groups drain",
+        partial(fairness.memory, count=500_000, customers=100_000),
         (),
-        (_GROUPED,),
+        (_GROUPED, TWOPOOL, PIKA_BATCHED),
     ),
     Scene(
         "blocked-key",

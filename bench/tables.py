@@ -21,6 +21,7 @@ LABELS = {  # the first that a scene has is its main figure
     "circling": "copies/s afterwards",
     "memory": "memory, MB",
     "early_memory": "after a tenth, MB",
+    "halfway_memory": "after half, MB",
     "idle_cpu": "CPU, %",
     "ready": "ms to its first run",
     "seconds": "seconds",
