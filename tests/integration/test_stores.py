@@ -140,6 +140,20 @@ async def test_callers_at_once_each_get_their_own_answers(store):
     assert await store.begin([], PLAIN) == await store.finish([], PLAIN) == []
 
 
+async def test_new_keys_that_began_together_each_go_their_own_way(store):
+    keys = [b"%d" % n for n in range(5000)]  # more than the script reads at once
+    arrived = arrival().arrived
+    tickets = await store.begin([Claim(key, arrived) for key in (*keys, keys[-1])], PLAIN)
+    assert [ticket.number for ticket in tickets] == [1] * 5000 + [2]
+    await begin(store, arrival(keys[3]))
+    runs = [(key, ticket, key != keys[1]) for key, ticket in zip(keys, tickets, strict=False)]
+    endings = await store.finish(runs[:2] + runs[3:], PLAIN)
+    assert [n for n, ending in enumerate(endings) if ending.overtaken is not False] == [2, 4998]
+    earlier = arrived - micros(30)
+    verdicts = await store.begin([Claim(key, earlier, patient=True) for key in keys], PLAIN)
+    assert list(map(type, verdicts)) == [Covered, Ticket, Wait] + [Covered] * 4997
+
+
 async def test_memory_forgets_the_key_that_was_used_least_recently():
     store = MemoryStore(Clock(), kept=2)
     for key in (b"a", b"b", b"c", b"a", b"d"):
@@ -150,11 +164,12 @@ async def test_memory_forgets_the_key_that_was_used_least_recently():
 
 async def test_memory_does_not_forget_a_run_that_is_going_on():
     store = MemoryStore(Clock(), kept=2)
-    ticket = await begin(store, arrival())
+    ticket, untouched = await store.begin([arrival(), arrival(b"untouched")], PLAIN)
     assert await begin(store, arrival(behind=True)) == Wait(0)
     for n in range(10):
         await run(store, key=b"%d" % n)
     assert (await finish(store, ticket)).overtaken is False
+    assert (await finish(store, untouched, key=b"untouched")).overtaken is False
 
 
 @pytest.fixture

@@ -3,20 +3,24 @@ import json
 import pytest
 
 from tests.support import encode
-from twopool.config import Kind
+from twopool.config import Config, Kind
 from twopool.envelope import Envelope
 from twopool.message import Message
 from twopool.policy.dedup import Claim, Stamp
-from twopool.policy.keys import key_reader
+from twopool.policy.keys import key_reader, plain_key_reader, route_key_reader
 from twopool.wire.frames import Delivery
 from twopool.wire.tables import short_string
 
 
-def message(body=b"", routing_key="prices", key=None, headers=None, **properties):
+def delivered(body=b"", routing_key="prices", key=None, headers=None, **properties):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     headers = headers if key is None else {"twopool-key": key}
     address = short_string(b"shop") + short_string(routing_key.encode())
-    delivery = Delivery(1, False, address, encode(headers=headers, **properties), body)
+    return Delivery(1, False, address, encode(headers=headers, **properties), body)
+
+
+def message(*arguments, **more):
+    delivery = delivered(*arguments, **more)
     return Message(delivery, Envelope.open(delivery))
 
 
@@ -29,6 +33,35 @@ def test_each_kind_has_its_default_key(kind, body_counts, routing_key_counts):
     assert read(message(1)) == read(message(1, message_id="other")) is not None
     assert (read(message(1)) != read(message(2))) is body_counts
     assert (read(message(1)) != read(message(1, "other"))) is routing_key_counts
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        {"kind": "reference"},
+        {"dedup": {"window": 5}},
+        {"dedup": {"key": "body"}},
+        {"dedup": {"key": ["exchange", "routing_key", "body"]}},
+    ],
+)
+def test_the_short_cut_gives_the_same_key_or_none(route):
+    config = Config(namespace="shop", routes={"prices": route})
+    short, long = plain_key_reader(config, "prices"), route_key_reader(config, "prices")
+    usual = [
+        delivered(1),
+        delivered(b""),
+        delivered(1, "prices.secondary"),
+        delivered(1, "a", priority=1),
+    ]
+    odd = [
+        delivered(b"\xff"),
+        delivered(1, message_type="sale"),
+        delivered(1, headers={"twopool-group": "acme"}),
+        delivered(1, content_encoding="gzip"),
+        delivered(1, content_type="text/plain; charset=latin-1"),
+    ]
+    for each in usual + odd:
+        assert short(each) in [long(Message(each)), *[None] * (each in odd)]
 
 
 def test_an_empty_body_and_an_empty_routing_key_are_a_key():

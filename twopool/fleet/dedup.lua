@@ -1,9 +1,10 @@
 -- `Record` of policy/dedup.py, on the server's clock, so that asking and claiming are one step.
 -- A record is six big-endian doubles. That is a stored format.
-local RECORD, CALL, REPLY = '>dddddd', '>BBBBdddddd', '>Bdd'
+local RECORD, CALL, REPLY = '>dddddd', '>I4BBBBdddddd', '>I4Bdd'
 local CALL_SIZE = struct.size(CALL)
 local COVERED, WAIT, TICKET, LATEST, OVERTAKEN, FORGOTTEN = 0, 1, 2, 3, 4, 5
 local PATIENT, HURRIED, BEHIND = 1, 2, 4
+local MOST_UNPACKED = 4000 -- Lua's stack is small
 
 local poll = tonumber(ARGV[2])
 
@@ -26,8 +27,7 @@ end
 
 local function has(flags, flag) return bit.band(flags, flag) > 0 end
 
-local function load(key)
-  local raw = redis.call('GET', key)
+local function load(raw)
   if raw and #raw == 48 then
     local runs, began, busy_until, covers, primary, secondary = struct.unpack(RECORD, raw)
     if began <= now then -- or else the clock has gone back, and the record's times mislead
@@ -38,9 +38,8 @@ local function load(key)
   return { runs = 0, began = 0, busy_until = 0, covers = 0, [0] = 0, [1] = 0 }
 end
 
-local function save(key, r, keep)
-  local raw = struct.pack(RECORD, r.runs, r.began, r.busy_until, r.covers, r[0], r[1])
-  redis.call('SET', key, raw, 'PX', string.format('%d', keep))
+local function dump(r)
+  return struct.pack(RECORD, r.runs, r.began, r.busy_until, r.covers, r[0], r[1])
 end
 
 local function begin(r, rules, flags, stamp)
@@ -73,19 +72,39 @@ local function finish(r, rules, succeeded, number, began)
   return LATEST, now, 0
 end
 
-local replies = {}
-for index = 1, #KEYS - 2 do
+local stored = {}
+for first = 1, #KEYS - 2, MOST_UNPACKED do
+  local last = math.min(first + MOST_UNPACKED - 1, #KEYS - 2)
+  local found = redis.call('MGET', unpack(KEYS, first, last))
+  for index = first, last do stored[KEYS[index]] = found[index - first + 1] end
+end
+
+-- A call is for a count of keys, and so is a reply. Neighbours with equal records, as new keys have
+-- both before and after their runs, are worked out once.
+local replies, done, call, keys = {}, 0, redis.call, KEYS
+for at = 1, #ARGV[1], CALL_SIZE do
   -- x and y are a ticket's number and time when finishing, and otherwise a stamp and an age.
-  local finishing, payload, pool, flags, window, lease, keep, stamp_clock, x, y =
-    struct.unpack(CALL, ARGV[1], 1 + (index - 1) * CALL_SIZE)
+  local count, finishing, payload, pool, flags, window, lease, keep, stamp_clock, x, y =
+    struct.unpack(CALL, ARGV[1], at)
   local rules = { payload = payload == 1, pool = pool, window = window, lease = lease }
-  local record, kind, a, b = load(KEYS[index])
-  if finishing == 1 then
-    kind, a, b = finish(record, rules, flags == 1, x, y)
-  else
-    kind, a, b = begin(record, rules, flags, x > 0 and stamp_clock == clock and x or now - y)
+  local last, keep_ms = done + count, string.format('%d', keep)
+  while done < last do
+    local before, first = stored[keys[done + 1]], done
+    local record, kind, a, b = load(before)
+    if finishing == 1 then
+      kind, a, b = finish(record, rules, flags == 1, x, y)
+    else
+      kind, a, b = begin(record, rules, flags, x > 0 and stamp_clock == clock and x or now - y)
+    end
+    local after = kind >= TICKET and dump(record)
+    repeat
+      done = done + 1
+      if after then
+        stored[keys[done]] = after
+        call('SET', keys[done], after, 'PX', keep_ms)
+      end
+    until done == last or stored[keys[done + 1]] ~= before
+    replies[#replies + 1] = struct.pack(REPLY, done - first, kind, a, b)
   end
-  if kind >= TICKET then save(KEYS[index], record, keep) end
-  replies[index] = struct.pack(REPLY, kind, a, b)
 end
 return { clock, table.concat(replies), now }

@@ -3,6 +3,7 @@
 import secrets
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from twopool.clock import Clock
 from twopool.fleet.store import Finished
@@ -17,6 +18,13 @@ KEPT = 150_000  # the latest keys; up to as many older ones stay too
 _RECORD = struct.Struct("6q")
 
 
+class _FirstRun(NamedTuple):
+    """The record of all the new keys that began together. It is never changed."""
+
+    record: Record
+    ticket: Verdict
+
+
 class MemoryStore:
     """Of dedup records, and of groups that have failed, the least recently used are forgotten."""
 
@@ -27,8 +35,8 @@ class MemoryStore:
         self.clock = f"process-{secrets.token_hex(6)}"
         self._monotonic = time.monotonic
         self._kept = kept
-        self._recent: dict[bytes, bytes | Record] = {}
-        self._older: dict[bytes, bytes | Record] = {}
+        self._recent: dict[bytes, bytes | Record | _FirstRun] = {}
+        self._older: dict[bytes, bytes | Record | _FirstRun] = {}
         self._routes: dict[str, Cap] = {}
         self._groups: dict[tuple[str, str], GroupState] = {}
         self._sweep_at = _FEW_GROUPS
@@ -37,22 +45,39 @@ class MemoryStore:
         pass
 
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
-        now, verdicts = micros(self._monotonic()), []
+        now, verdicts, first = micros(self._monotonic()), [], None
         for claim in claims:
-            record = self._load(claim.key)
-            stamp = (claim.stamp and claim.stamp_on(self.clock)) or claim.arrived
-            verdicts.append(verdict := record.begin(claim, stamp, rules, now))
-            if type(verdict) is not Ticket:
-                self._pack(claim.key, record)
+            if (key := claim.key) in self._recent or key in self._older or claim.behind:
+                record = self._load(key)
+                stamp = (claim.stamp and claim.stamp_on(self.clock)) or claim.arrived
+                verdicts.append(verdict := record.begin(claim, stamp, rules, now))
+                if type(verdict) is not Ticket:
+                    self._pack(key, record)
+                continue
+            if first is None:
+                first = _FirstRun(record := Record(), record.begin(claim, now, rules, now))
+            if len(self._recent) >= self._kept:
+                self._forget_older()
+            self._recent[key] = first
+            verdicts.append(first.ticket)
         return verdicts
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
         now, endings = Stamp(self.clock, micros(self._monotonic())), []
         possible = {overtaken: Ending(now, overtaken) for overtaken in (False, True, None)}
+        successes: dict[Ticket, bytes | Record | _FirstRun] = {}  # what each leaves of a first run
         for key, ticket, succeeded in runs:
+            found = self._recent.get(key)
+            is_usual = succeeded and type(found) is _FirstRun and found.ticket is ticket
+            if is_usual and ticket in successes:
+                self._recent[key] = successes[ticket]
+                endings.append(possible[False])
+                continue
             record = self._load(key)
             endings.append(possible[record.finish(ticket, succeeded, rules, now.at)])
             self._pack(key, record)
+            if is_usual:
+                successes[ticket] = self._recent[key]
         return endings
 
     async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
@@ -106,6 +131,9 @@ class MemoryStore:
         elif isinstance(found, bytes):
             runs, began, busy_until, covers, *opens = _RECORD.unpack(found)
             found = Record(runs, began, busy_until, covers, opens)
+        elif isinstance(found, _FirstRun):
+            it = found.record
+            found = Record(it.runs, it.began, it.busy_until, it.covers, it.opens[:])
         self._recent[key] = found
         return found
 
@@ -120,6 +148,8 @@ class MemoryStore:
         """All but the runs that are going on: one that is forgotten has to run again."""
         now = micros(self._monotonic())
         for key, found in self._older.items():
-            if type(found) is Record and found.busy_until > now:
-                self._recent.setdefault(key, found)
+            if not isinstance(found, bytes):
+                record = found.record if isinstance(found, _FirstRun) else found
+                if record.busy_until > now:
+                    self._recent.setdefault(key, found)
         self._recent, self._older = {}, self._recent

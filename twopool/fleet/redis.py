@@ -3,9 +3,11 @@
 import asyncio
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from urllib.parse import urlsplit
 
 from redis.asyncio import Redis
@@ -27,12 +29,17 @@ KEEP_MS = 3_600_000  # beyond a window: how long a success can still retire olde
 _DRIFT = 0.999  # the server's clock is taken to run at least this fast
 _PROBE = Claim(b"twopool:probe", arrived=0, hurried=True)
 
-_CALL = struct.Struct(">BBBBdddddd")
-_REPLY = struct.Struct(">Bdd")
+_CALL = struct.Struct(">IBBBBdddddd")
+_REPLY = struct.Struct(">IBdd")
 _COVERED, _WAIT = 0, 1
 _OVERTAKEN = {3: False, 4: True, 5: None}
 
-_Reply = tuple[int, float, float]
+_TERMS = attrgetter("patient", "hurried", "behind", "stamp", "arrived")
+_RESULT = itemgetter(1, 2)
+
+# Messages that come together are alike, so a call and a reply each start with a count of keys.
+_Call = tuple[int, int, int, int]
+_Reply = tuple[int, int, float, float]
 
 
 class RedisStore:
@@ -59,13 +66,26 @@ class RedisStore:
     async def begin(self, claims: Sequence[Claim], rules: Rules) -> list[Verdict]:
         # An age needs no agreement between clocks, and the trip only makes its stamp later.
         now = micros(self._monotonic())
-        calls = [(c.key, _flags(c), c.stamp_on(self.clock) or 0, now - c.arrived) for c in claims]
-        return [_verdict(*reply) for reply in await self._ask(calls, rules, finishing=False)]
+        calls = [
+            (len(others) + 1, _flags(first), first.stamp_on(self.clock) or 0, now - first.arrived)
+            for _, (first, *others) in groupby(claims, _TERMS)
+        ]
+        keys = [claim.key for claim in claims]
+        verdicts: list[Verdict] = []
+        for count, kind, a, b in await self._ask(keys, calls, rules, finishing=False):
+            verdicts += [_verdict(kind, a, b)] * count
+        return verdicts
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
-        calls = [(key, int(succeeded), *ticket) for key, ticket, succeeded in runs]
-        replies = await self._ask(calls, rules, finishing=True)
-        return [Ending(Stamp(self.clock, int(now)), _OVERTAKEN[kind]) for kind, now, _ in replies]
+        calls = [
+            (len(list(alike)), int(succeeded), number, began)
+            for ((number, began), succeeded), alike in groupby(runs, _RESULT)
+        ]
+        keys = [key for key, _, _ in runs]
+        endings: list[Ending] = []
+        for count, kind, now, _ in await self._ask(keys, calls, rules, finishing=True):
+            endings += [Ending(Stamp(self.clock, int(now)), _OVERTAKEN[kind])] * count
+        return endings
 
     async def acquire(self, groups: Sequence[str | None], limits: Limits) -> list[Grant | Refusal]:
         self._renewing = self._renewing or asyncio.create_task(self._renew())
@@ -92,17 +112,20 @@ class RedisStore:
         self.clock, self._clock_number = f"redis-{number}", number
 
     async def _ask(
-        self, calls: Sequence[tuple[bytes, int, int, int]], rules: Rules, finishing: bool
+        self, keys: list[bytes], calls: list[_Call], rules: Rules, finishing: bool
     ) -> list[_Reply]:
+        if not keys:
+            return []
         payload, pool, window, lease = rules
         keep = (window + lease) // 1000 + (1 if payload else KEEP_MS)
         terms = (window, lease, keep, self._clock_number)
-        return await self._batcher.ask(
-            [(key, _CALL.pack(finishing, payload, pool, f, *terms, x, y)) for key, f, x, y in calls]
-        )
+        packed = [_CALL.pack(n, finishing, payload, pool, f, *terms, x, y) for n, f, x, y in calls]
+        (replies,) = await self._batcher.ask([(keys, b"".join(packed))])
+        return replies
 
-    async def _send(self, calls: list[tuple[bytes, bytes]]) -> list[_Reply]:
-        keys, packed = zip(*calls, strict=True)
+    async def _send(self, asked: list[tuple[list[bytes], bytes]]) -> list[list[_Reply]]:
+        keys = [key for own, _ in asked for key in own]
+        packed = [calls for _, calls in asked]
         then, heard_at = self._heard
         earliest = then and then + micros((self._monotonic() - heard_at) * _DRIFT)
         names = (secrets.randbits(46) + 1, self._clock_number)  # a new one, and the known one
@@ -110,7 +133,8 @@ class RedisStore:
         clock, answer, now = await self._script([*keys, OFFSET_KEY, CLOCK_KEY], arguments)
         self._name_clock(clock)
         self._heard = (now, self._monotonic())
-        return list(_REPLY.iter_unpack(answer))
+        replies = _REPLY.iter_unpack(answer)
+        return [_replies_for(len(own), replies) for own, _ in asked]
 
 
 def new_client(url: str) -> Redis:
@@ -126,6 +150,14 @@ def new_client(url: str) -> Redis:
     if parts.hostname and "@" in parts.path + parts.query + parts.fragment:
         raise ConfigError("TWOPOOL_DEDUP_URL: percent-encode any / ? or # in the password")
     return client
+
+
+def _replies_for(keys: int, replies: Iterator[_Reply]) -> list[_Reply]:
+    own = []
+    while keys:
+        own.append(reply := next(replies))
+        keys -= reply[0]
+    return own
 
 
 def _flags(claim: Claim) -> int:

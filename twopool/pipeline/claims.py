@@ -19,7 +19,7 @@ from twopool.pipeline.execute import Execution
 from twopool.pipeline.job import Job, Run, Token
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy.dedup import Claim, Stamp, micros
-from twopool.policy.keys import key_includes_body, route_key_reader
+from twopool.policy.keys import key_includes_body, plain_key_reader, route_key_reader
 from twopool.wire.tables import raw_text
 
 log = logging.getLogger("twopool.worker")
@@ -47,6 +47,9 @@ class Claims:
         self._on_jobs = on_jobs
         self._on_failed = on_failed
         self._read = route_key_reader(spec.config, spec.name)
+        self._read_plain = (
+            None if handler.has_key_function else plain_key_reader(spec.config, spec.name)
+        )
         self._sources = route.dedup.key if route.dedup else ()
         self._decode = decode_bytes if handler.body == "bytes" else decode_json
         self._needs_code = handler.has_key_function or handler.body == "typed"
@@ -64,7 +67,13 @@ class Claims:
 
     def add(self, jobs: list[Job]) -> None:
         ready, now = [], micros(self._now())  # not when it arrived: it may have waited until due
+        read_plain, prefix = self._read_plain, self._prefix
         for job in jobs:
+            is_plain = job.envelope is None and job.group is None
+            if is_plain and read_plain and (key := read_plain(job.delivery)):
+                job.claim = Claim(prefix + key, now)
+                ready.append(job)
+                continue
             job.claim = self._claim(job, now)
             message = job.message(self._decode)
             if self._needs_code and self._needs_executor(message):

@@ -62,20 +62,29 @@ class Leases:
         return not runs or (runs[0].lease is not None and runs[0].lease.epoch == self._view.epoch)
 
     async def release(self, runs: list[Run], *, have_ended: bool) -> None:
-        """It gives each run its `endings`. Unless they `have_ended`, none of them succeeded."""
+        """It gives `endings` to each run that more may follow from.
+
+        Unless they `have_ended`, none of them succeeded.
+        """
         if self._limits is not None:
             await self._release_grants(runs, self._limits, have_ended)
-        leased = [(run, run.lease) for run in runs if run.lease and run.tickets]
         lapses = self._store.lapses
         finished = [
             (claim.key, ticket, have_ended and not (run.failures and job in run.failures))
-            for run, lease in leased
-            if lease.issuer == lapses  # or else its tickets are from another store
+            for run in runs
+            if run.lease and run.lease.issuer == lapses  # or else its tickets are another store's
             for job, claim, ticket in run.tickets
         ]
-        answers = iter(await self._store.finish(finished, self._rules) if finished else ())
-        epoch, rules = self._view.epoch, self._rules
-        for run, lease in leased:
+        heard = await self._store.finish(finished, self._rules) if finished else []
+        epoch, rules, answers = self._view.epoch, self._rules, iter(heard)
+        are_latest = {ending.overtaken for ending in heard} == {False}
+        for run in runs:
+            if (lease := run.lease) is None or not run.tickets:
+                continue
+            if are_latest and not run.failures and lease.epoch == epoch and lease.issuer == lapses:
+                for _ in run.tickets:
+                    next(answers)
+                continue
             run.endings = endings = {}
             for job, _, _ in run.tickets:
                 stamp, overtaken = next(answers) if lease.issuer == lapses else UNKNOWN_ENDING

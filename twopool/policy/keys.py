@@ -1,7 +1,7 @@
 """Which messages are duplicates of each other. A doubt gives no key, and so ends in a run."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 from operator import attrgetter
 from types import CoroutineType
@@ -14,6 +14,7 @@ from twopool.config import Config, Kind
 from twopool.errors import InvalidBody
 from twopool.message import Message, decodes, has_unreadable_key, is_typed, raw_properties
 from twopool.policy.key_values import NoKey, is_empty, key_bytes
+from twopool.wire.frames import Delivery
 from twopool.wire.properties import has_type
 from twopool.wire.tables import long_string, raw_text
 
@@ -79,6 +80,35 @@ def route_key_reader(config: Config, name: str, function: KeyFunction | None = N
     route = config.routes[name]
     sources = route.dedup.key if route.dedup else ()
     return key_reader(route.kind, sources, function, home=(config.namespace, name))
+
+
+def plain_key_reader(config: Config, name: str) -> Callable[[Delivery], bytes | None] | None:
+    """A short cut for a route whose key is the body, after no more than the address.
+
+    It reads a delivery that `is_plain`, and gives the key that `route_key_reader` would. It gives
+    None if the properties have a bearing on the key, and the long way must be taken.
+    """
+    route = config.routes[name]
+    sources = route.dedup.key if route.dedup else ()
+    *before, last = sources or DEFAULT_SOURCES[route.kind]
+    if last != "body" or not set(before) <= set(_ADDRESS):
+        return None
+
+    @lru_cache(maxsize=1024)
+    def head(address: bytes) -> bytes:
+        message: Message[Any] = Message(Delivery(0, False, address, bytes(2), b""))
+        origin = b"" if sources else _origin(message, (config.namespace, name))
+        return origin + b"".join([long_string(_source_part(each)(message)) for each in before])
+
+    def read(delivery: Delivery) -> bytes | None:
+        properties, body = delivery.properties, delivery.body
+        if declared(properties) != PLAIN or body[:1] == b"\xff":
+            return None
+        if not sources and (has_type(properties) or properties.find(b"twopool-group") >= 0):
+            return None
+        return sha256(head(delivery.address) + long_string(body)).digest()[:16]
+
+    return read
 
 
 def key_includes_body(kind: Kind, sources: Sequence[str], message: Message[Any]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from twopool.headers import QueueRole
 from twopool.pipeline.job import Job, Run
-from twopool.policy.dedup import Claim, Covered, Ticket, Verdict
+from twopool.policy.dedup import Claim, Covered, Ticket, Verdict, Wait
 
 MOST_ASIDE = 10_000  # past this many waiting keys, duplicates run early
 MOST_ASIDE_BYTES = 16 << 20
@@ -21,7 +21,8 @@ class Deduplicator:
         self.folded: list[Job] = []  # they need no run; the caller empties this
         self.aside: dict[Job, float] = {}  # and until when; for ever behind a run of its key
         self._survivors: dict[bytes, Job] = {}
-        self._running: dict[bytes, list[Job]] = {}  # each key, and the jobs that wait behind it
+        self._running: set[bytes] = set()
+        self._behind: dict[bytes, list[Job]] = {}  # the jobs that wait for a key's run
         self._timers: list[tuple[float, int, Job]] = []
         self._order = itertools.count()
 
@@ -31,13 +32,13 @@ class Deduplicator:
 
     def fold(self, job: Job) -> Job | None:
         """The job that this one has folded into, if any."""
-        # Losers are acknowledged at once, so a survivor must be certain to run.
-        if job.claim is None or job.can_expire or job.is_lost:
+        if job.claim is None:
             return None
         survivor = self._survivors.setdefault(job.claim.key, job)
-        if survivor is job:
+        # Losers are acknowledged at once, so a survivor must be certain to run.
+        if survivor is job or job.can_expire or job.is_lost:
             return None
-        if survivor.is_lost:
+        if survivor.can_expire or survivor.is_lost:
             self._survivors[job.claim.key] = job
             return None
         survivor.absorb(job)
@@ -51,46 +52,41 @@ class Deduplicator:
 
     def claim(self, runs: list[Run]) -> list[Claim]:
         """What to ask the store before these runs."""
-        claims = []
+        claims, survivors, running = [], self._survivors, self._running
         for run in runs:
             for job in run.jobs:
                 if (claim := job.claim) is not None:
-                    self.close(job)
-                    claim.behind = claim.key in self._running
-                    if not claim.behind:
-                        self._running[claim.key] = []
+                    if survivors.get(key := claim.key) is job:  # `close`, without the call
+                        del survivors[key]
+                    claim.behind = key in running
+                    running.add(key)
                     if self.aside:
                         claim.hurried |= self._is_full(job)
                     claims.append(claim)
         return claims
 
-    def decide(self, run: Run, verdicts: Iterator[Verdict], now: float) -> list[Job]:
-        """Leave in the run the jobs that may start. Returns others that no longer wait."""
-        jobs, tickets, freed = [], [], []
-        for job in run.jobs:
-            if (claim := job.claim) is None:
-                jobs.append(job)
-            elif isinstance(verdict := next(verdicts), Ticket):
-                jobs.append(job)
-                tickets.append((job, claim, verdict))
-            else:
-                freed += [] if claim.behind else self._free(claim.key)
-                if isinstance(verdict, Covered):
-                    self.folded.append(job)
-                elif not claim.hurried and self._is_full(job):  # others of this trip filled it
-                    claim.hurried = True
-                    freed.append(job)
+    def decide(self, runs: list[Run], verdicts: Iterator[Verdict], now: float) -> list[Job]:
+        """Leave in each run the jobs that may start. Returns others that no longer wait."""
+        freed: list[Job] = []
+        for run in runs:
+            run.tickets = tickets = []
+            refused = None
+            for job in run.jobs:
+                if (claim := job.claim) is None:
+                    continue
+                if isinstance(verdict := next(verdicts), Ticket):
+                    tickets.append((job, claim, verdict))
                 else:
-                    self._set_aside(job, claim, now + verdict.span / 1e6 + TIMER_SLACK)
-        run.jobs, run.tickets = jobs, tickets
+                    refused = refused or set()
+                    refused.add(job)
+                    freed += self._refuse(job, claim, verdict, now)
+            if refused:
+                run.jobs = [job for job in run.jobs if job not in refused]
         return freed
 
-    def release(self, run: Run) -> list[Job]:
-        """The store knows that this run is over. Returns the jobs that waited behind it."""
-        freed: list[Job] = []
-        for _, claim, _ in run.tickets:
-            freed += self._free(claim.key)
-        return freed
+    def release(self, runs: list[Run]) -> list[Job]:
+        """The store knows that these runs are over. Returns the jobs that waited behind them."""
+        return self._free([claim.key for run in runs for _, claim, _ in run.tickets])
 
     def due(self, now: float) -> list[Job]:
         jobs = []
@@ -120,16 +116,30 @@ class Deduplicator:
         waiting, size = len(self.aside), len(job.delivery.body) + len(job.delivery.properties)
         return waiting >= MOST_ASIDE or waiting * size >= MOST_ASIDE_BYTES
 
+    def _refuse(self, job: Job, claim: Claim, verdict: Covered | Wait, now: float) -> list[Job]:
+        freed = [] if claim.behind else self._free([claim.key])
+        if isinstance(verdict, Covered):
+            self.folded.append(job)
+        elif not claim.hurried and self._is_full(job):  # others of this trip filled it
+            claim.hurried = True
+            freed.append(job)
+        else:
+            self._set_aside(job, claim, now + verdict.span / 1e6 + TIMER_SLACK)
+        return freed
+
     def _set_aside(self, job: Job, claim: Claim, until: float) -> None:
         if job.role is not QueueRole.SUSPECT and self.fold(job):
             return
         if claim.key in self._running:
             self.aside[job] = math.inf
-            self._running[claim.key].append(job)
+            self._behind.setdefault(claim.key, []).append(job)
         else:
             self.aside[job] = until
             heapq.heappush(self._timers, (until, next(self._order), job))
 
-    def _free(self, key: bytes) -> list[Job]:
-        behind = self._running.pop(key)
-        return behind and [job for job in behind if self.aside.pop(job, None) is not None]
+    def _free(self, keys: list[bytes]) -> list[Job]:
+        self._running.difference_update(keys)
+        if not self._behind:
+            return []
+        behind = [job for key in keys for job in self._behind.pop(key, ())]
+        return [job for job in behind if self.aside.pop(job, None) is not None]

@@ -80,13 +80,21 @@ class Scheduler:
 
     def add(self, jobs: list[Job], now: float) -> None:
         waiting, suspect = [], QueueRole.SUSPECT
+        buffer, fold = self._buffer, self._duplicates.fold
         for job in jobs:
             if job.role is suspect:  # alone, and at once: any crash counts against it
                 self._ready.put_first([_isolated(job)])
-            elif self._buffer is not None:
-                self._add_to_buffer(self._buffer, job, now)
-            elif job.claim is None or not self._duplicates.fold(job):
-                waiting.append(Run([job]))
+            elif buffer is None:
+                if job.claim is None or not fold(job):
+                    waiting.append(Run([job]))
+            else:
+                size = len(job.delivery.body)
+                if job.claim is None or not (survivor := fold(job)):
+                    self._put_in_buffer(buffer, job, now)
+                elif survivor in self._buffered:  # no other may keep the buffer from going idle
+                    growth = size - len(job.delivery.body)  # `job` has the loser now
+                    if trigger := buffer.fold(growth, now):
+                        self.flush(trigger)
         self._ready.add(waiting)
 
     def take(self, count: int, now: float) -> list[Run]:
@@ -137,10 +145,7 @@ class Scheduler:
 
     def decide(self, runs: list[Run], verdicts: Iterable[Verdict], now: float) -> list[Run]:
         """The runs that may start, given the store's verdict on each claim."""
-        answers = iter(verdicts)
-        for run in runs:
-            if freed := self._duplicates.decide(run, answers, now):
-                self._resume(freed, now)
+        self._resume(self._duplicates.decide(runs, iter(verdicts), now), now)
         self.unused([run for run in runs if not run.jobs], now)
         return [run for run in runs if run.jobs]
 
@@ -159,9 +164,7 @@ class Scheduler:
 
     def released(self, runs: list[Run], now: float) -> None:
         """The store knows that they are over, so their keys can run again."""
-        for run in runs:
-            if freed := self._duplicates.release(run):
-                self._resume(freed, now)
+        self._resume(self._duplicates.release(runs), now)
 
     def put_back(self, runs: list[Run], now: float) -> None:
         """These were taken and must run again, before any other."""
@@ -227,15 +230,6 @@ class Scheduler:
         for job in jobs:
             self._duplicates.close(job)
         return jobs
-
-    def _add_to_buffer(self, buffer: Buffer[Job], job: Job, now: float) -> None:
-        size = len(job.delivery.body)
-        if job.claim is None or not (survivor := self._duplicates.fold(job)):
-            self._put_in_buffer(buffer, job, now)
-        elif survivor not in self._buffered:  # it must not keep the buffer from going idle
-            return
-        elif trigger := buffer.fold(size - len(job.delivery.body), now):  # `job` has the loser now
-            self.flush(trigger)
 
     def _put_in_buffer(self, buffer: Buffer[Job], job: Job, now: float) -> None:
         if job.claim is not None:
