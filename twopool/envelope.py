@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, level_header, number
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
-from twopool.wire.properties import PERSISTENT, Properties, has_expiration
+from twopool.wire.properties import PERSISTENT, Properties, any_expiration
 from twopool.wire.tables import Entry, Malformed
 
 # The broker adds its own headers at each hop, and a consumer must still be able to read them.
@@ -24,8 +24,13 @@ _ANY_NOTE = re.compile(rb"twopool-(?!sent|group)").search
 
 def is_plain(delivery: Delivery) -> bool:
     """Whether a delivery can run unopened: a first one, with no deadline and nothing noted."""
-    properties = delivery.properties
-    return not (delivery.redelivered or has_expiration(properties) or _ANY_NOTE(properties))
+    return are_plain([delivery])
+
+
+def are_plain(deliveries: list[Delivery]) -> bool:
+    """One search covers them all."""
+    raws = [each.properties for each in deliveries if not each.redelivered]
+    return len(raws) == len(deliveries) and not (any_expiration(raws) or _ANY_NOTE(b" ".join(raws)))
 
 
 class Demotion(NamedTuple):

@@ -46,8 +46,8 @@ class StandIn:
             self.receiver([Delivery(n, False, ADDRESS, b"\0\0", b"%d" % n) for n in tags])
         self.loop.call_later(0.002, self.deliver)
 
-    def ack(self, tag):
-        self.acked += 1
+    def ack(self, *tags):
+        self.acked += len(tags)
 
     async def close(self):
         self.prefetch = 0

@@ -61,16 +61,15 @@ def _delivery(size: int) -> Any:
     return SimpleNamespace(body=range(size), properties=b"")
 
 
+_NO_SOURCE: Any = None
+
+
 class _Traced(Job):
     """A row of a trace."""
 
-    role = QueueRole.PRIMARY
+    key: int = NO_KEY
+    total_sent: float = 0.0
     is_lost = can_expire = False
-    group = envelope = None
-
-    def __init__(self, sent: float, key: int, delivery: Any) -> None:
-        self.delivery, self.key, self.claim, self.copies = delivery, key, None, 1
-        self.arrived = self.total_sent = sent
 
     def absorb(self, other: Any) -> None:
         assert self.claim is not None
@@ -103,12 +102,13 @@ class _Simulation:
     def play(self, messages: Iterable[tuple[int, int, int]]) -> Result:
         step, micros_a_step = self._step, self._step * 1e6
         jobs: list[_Traced] = []
-        current = 0
+        current, primary = 0, QueueRole.PRIMARY
         for sent, key, size in messages:
             if (number := round(sent / micros_a_step)) != current:
                 self._deliver(jobs)
                 jobs, current = [], number
-            jobs.append(_Traced(number * step, key, _delivery(size)))
+            at = number * step
+            jobs.append(_Traced(_delivery(size), _NO_SOURCE, primary, at, key=key, total_sent=at))
         self._deliver(jobs)
         while self._next_event < math.inf:
             self._pass_time()

@@ -39,7 +39,7 @@ _NOT_IN_JSON |= {"url", "multi-host-url", "named-tuple"} | _EXACT_NUMBERS | _COL
 def decode_json(body: bytes, properties: bytes = NO_PROPERTIES) -> Any:
     text = as_utf8(body, properties)
     try:
-        return from_json(text)
+        return from_json(text, cache_strings="keys")
     except ValueError as error:
         raise InvalidBody(f"the body is not JSON: {error}") from None
 

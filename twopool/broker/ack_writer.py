@@ -28,11 +28,12 @@ class AckWriter:
         self._worth_a_write = 1
         self._is_paused = False
 
-    def add(self, tag: int) -> None:
-        self.waiting.append(tag)
-        if len(self.waiting) == self._worth_a_write:
+    def add(self, *tags: int) -> None:
+        before = len(self.waiting)
+        self.waiting += tags
+        if before < self._worth_a_write <= len(self.waiting):
             self._loop.call_soon(self.flush)
-        elif len(self.waiting) == 1:
+        elif not before:
             self._loop.call_later(LINGER, self.flush)
 
     def flush(self) -> None:

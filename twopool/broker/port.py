@@ -84,7 +84,7 @@ class Subscription(Protocol):
         While paused it consumes for a moment to prove a 0, which may bring one delivery.
         """
 
-    def ack(self, tag: int) -> None:
+    def ack(self, *tags: int) -> None:
         """Does nothing once the subscription has ended."""
 
     def nack(self, tag: int, *, requeue: bool) -> None:

@@ -8,7 +8,7 @@ from twopool.headers import QueueRole
 from twopool.observe.report import Report
 from twopool.policy.retry import Failure
 
-Work = tuple[int, list[Packed]]  # a run's number, and its messages
+Work = tuple[Any, ...]  # a run's number, and then each of its messages, `Packed`
 Result = tuple[int, float, float, Any]  # its number, when it began and ended, and its report
 KEY_SLOTS = 4  # more than one, so that a validator that hangs holds up no other message
 

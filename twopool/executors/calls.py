@@ -7,6 +7,7 @@ from typing import Any
 
 from twopool.bodies.decode import Decoder, decode_json
 from twopool.errors import InvalidBody, Park, Retry, leaves, unwrap_group
+from twopool.executors.base import Work
 from twopool.executors.packing import Packed, unpack_envelope
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit, kind_of
@@ -70,7 +71,7 @@ class Call:
         return None if self._validates and not decodes(messages[0]) else messages[0]
 
     def report(
-        self, packed: list[Packed], messages: Messages, error: BaseException | None, is_void: bool
+        self, work: Work, messages: Messages, error: BaseException | None, is_void: bool
     ) -> Any:
         """The failure of each message that has one, by index. A cancelled run `is_void`."""
         if is_void:
@@ -123,14 +124,14 @@ class KeyCall(Call):
         return messages[0]
 
     def report(
-        self, packed: list[Packed], messages: Messages, error: BaseException | None, is_void: bool
+        self, work: Work, messages: Messages, error: BaseException | None, is_void: bool
     ) -> Any:
         (message,) = messages
         key = self._keys.pop(message, None)
-        if (failures := super().report(packed, messages, error, is_void)) or is_void:
+        if (failures := super().report(work, messages, error, is_void)) or is_void:
             return failures
         if is_typed(message) and message._data is not ...:
-            self._validated[packed[0][-1][-1]] = message._data
+            self._validated[work[1][-1][-1]] = message._data
         return key
 
 

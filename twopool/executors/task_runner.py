@@ -111,21 +111,23 @@ class TaskRunner:
 
     async def _serve(self, cell: int) -> None:
         task, queue, cells, now = asyncio.current_task(), self._queue, self._cells, self._now
-        call, function, is_spent = self._call, self._function, self._budget.is_spent
+        call, function, budget = self._call, self._function, self._budget
         unpack, argument, is_simple = call.unpack, call.argument, call.is_simple
         assert task is not None
         await asyncio.sleep(0)  # an eager task would begin before it is listed
+        began = now()
         while task not in self._cancelled:
-            if not queue or is_spent(began := now()):
+            if not queue or (began > budget.ends and budget.is_spent(began)):
                 await self._rest()
+                began = now()
                 continue
-            number, packed = queue.popleft()
+            number = (work := queue.popleft())[0]
             cells[cell + 1], cells[cell] = began, number
             if number <= cells[RECALLED]:
                 cells[cell] = -number
                 self._add_result((number, NOT_BEGUN, began, None))
                 continue
-            messages, error = [unpack(packed[0])] if is_simple else list(map(unpack, packed)), None
+            messages, error = [unpack(work[1])] if is_simple else list(map(unpack, work[1:])), None
             try:
                 given = argument(messages)
                 if given is not None and (returned := await function(given)) is not None:
@@ -134,10 +136,11 @@ class TaskRunner:
                 error = raised
             report = None
             if not is_simple or error is not None or messages[0].failure is not None:
-                report = call.report(packed, messages, error, task in self._cancelled)
+                report = call.report(work, messages, error, task in self._cancelled)
             cells[cell] = -number
-            self._add_result((number, began, now(), report))
-            del packed, messages  # free the bodies
+            self._add_result((number, began, ended := now(), report))
+            began = ended
+            del work, messages  # free the bodies
             given = returned = error = None
             # A context variable that a handler left set must not reach the next message.
             if task.cancelling() or copy_context() != self._context:

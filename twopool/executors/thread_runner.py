@@ -88,13 +88,13 @@ class ThreadRunner:
         self._tell(self._free, cell)
 
     def _run(self, cell: int, work: Work) -> _Ended:
-        cells, (number, packed), error = self._cells, work, None
+        cells, number, error = self._cells, work[0], None
         cells[cell + 1] = began = self._now()
         cells[cell] = number
         if number <= cells[RECALLED]:
             cells[cell] = -number
             return work, NOT_BEGUN, began, [], None
-        messages = list(map(self._call.unpack, packed))
+        messages = list(map(self._call.unpack, work[1:]))
         try:
             error = self._context.copy().run(self._call_with, number, messages)
         except BaseException as raised:  # SystemExit is a failure too
@@ -125,10 +125,11 @@ class ThreadRunner:
         self._is_collecting = False
         results: list[Result] = []
         for _ in range(len(self._ended)):
-            (number, packed), began, ended, messages, error = self._ended.popleft()
+            work, began, ended, messages, error = self._ended.popleft()
+            number = work[0]
             is_void = not messages or number in self._cancelled
             self._cancelled.discard(number)
-            report = self._call.report(packed, messages, error, is_void)
+            report = self._call.report(work, messages, error, is_void)
             results.append((number, began, ended, report))
         self._unreported -= len(results)
         self._report(results)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from twopool.celery_format.headers import note_task
 from twopool.clock import Clock
-from twopool.envelope import Envelope, is_plain
+from twopool.envelope import Envelope, are_plain
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit
 from twopool.loop_budget import LoopBudget
@@ -18,7 +18,7 @@ from twopool.pipeline.settle import Settler
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import dedup, ladder
 from twopool.policy.admission import admit, with_absolute_times
-from twopool.policy.labels import Reader, label_reader
+from twopool.policy.labels import label_reader
 from twopool.policy.moves import Move, Outcome, has_expired
 
 log = logging.getLogger("twopool.worker")
@@ -77,20 +77,20 @@ class Admission:
         while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
             take = self._inbox.popleft
             jobs = [take() for _ in range(min(len(self._inbox), _BETWEEN_CHECKS))]
-            for job in jobs if self._has_tasks else ():
-                self._open(job)
-            if self._read_group is not None:
-                self._label(jobs, self._read_group)
-            self._on_jobs([job for job in jobs if _is_fresh(job) or self._examine(job, True)])
+            if self._has_tasks or not _are_fresh(jobs):
+                self._open_those_that_need_it(jobs)
+            if (read_group := self._read_group) is not None:
+                for job in jobs:
+                    job.group = read_group(job.message())
+            self._on_jobs([job for job in jobs if job.envelope is None or self._examine(job, True)])
         self._is_draining = bool(self._inbox)
         if self._inbox:
             self._budget.then(self._drain)
 
-    def _label(self, jobs: list[Job], read_group: Reader) -> None:
+    def _open_those_that_need_it(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if not _is_fresh(job):
+            if self._has_tasks or not _are_fresh([job]):
                 self._open(job)
-            job.group = read_group(job.message())
 
     def _open(self, job: Job) -> Envelope:
         if job.envelope is None:
@@ -158,5 +158,6 @@ class Admission:
             self._on_jobs([job])
 
 
-def _is_fresh(job: Job) -> bool:
-    return job.envelope is None and job.role is _PRIMARY and is_plain(job.delivery)
+def _are_fresh(jobs: list[Job]) -> bool:
+    unopened = [job.delivery for job in jobs if job.envelope is None and job.role is _PRIMARY]
+    return len(unopened) == len(jobs) and are_plain(unopened)

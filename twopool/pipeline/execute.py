@@ -7,7 +7,7 @@ from collections.abc import Callable
 from twopool.clock import Clock
 from twopool.executors.base import Executors, Result, RunnerId, Work
 from twopool.log_limit import LogLimit
-from twopool.pipeline.job import Run
+from twopool.pipeline.job import Job, Run
 from twopool.policy.retry import Failure
 
 log = logging.getLogger("twopool.worker")
@@ -60,7 +60,7 @@ class Execution:
             run.sent = now
             self.runs[number] = run
             jobs = run.jobs
-            work = (number, [jobs[0].pack()] if len(jobs) == 1 else [job.pack() for job in jobs])
+            work = (number, jobs[0].pack()) if len(jobs) == 1 else (number, *map(Job.pack, jobs))
             (isolated if run.is_isolated else shared).append(work)
         self._number += len(runs)
         self._is_ahead |= self._ahead > 0

@@ -1,8 +1,12 @@
-"""What passes from stage to stage: a delivery as a job, and the jobs of one call as a run."""
+"""What passes from stage to stage: a delivery as a job, and the jobs of one call as a run.
+
+Both are made for every message, and a `Struct` is made in a third of the time of a dataclass.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from twopool.bodies.decode import Decoder, decode_json
 from twopool.broker.port import Subscription
@@ -30,8 +34,7 @@ class Token:
         self._forgotten.append(self.number)
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Job:
+class Job(Struct, eq=False):
     """A delivery on its way through a pool."""
 
     delivery: Delivery
@@ -131,8 +134,7 @@ class Lease:
         self.issuer = epoch[0]  # the count of lapses of the store that gave its tickets
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Run:
+class Run(Struct, eq=False):
     """One call of the handler. Each stage fills in its part."""
 
     jobs: list[Job]

@@ -26,8 +26,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8
 
 def ack_superseded(source: Subscription, tags: list[int]) -> None:
     """Entries of an ordered route's journal, once a later snapshot is confirmed."""
-    for tag in tags:
-        source.ack(tag)
+    source.ack(*tags)
 
 
 class Order(Protocol):
@@ -75,8 +74,7 @@ class Settler:
 
     def recorded(self, jobs: list[Job]) -> None:
         """The journal has what their copies or their runs have made of them."""
-        for job in jobs:
-            job.source.ack(job.delivery.tag)
+        _acknowledge(jobs)
 
     def release(self, job: Job) -> None:
         """Hand a delivery back, spending no attempt and raising no suspicion."""
@@ -122,8 +120,7 @@ class Settler:
                 jobs = self.order.finish(jobs)
             elif self._is_ordered:  # its term is over, and the next has other records
                 return
-            for job in jobs:
-                job.source.ack(job.delivery.tag)
+            _acknowledge(jobs)
 
     def _copied(self, job: Job, move: Move, pause: float, copy: asyncio.Future[None]) -> None:
         confirmed = not copy.cancelled() and copy.exception() is None
@@ -147,6 +144,14 @@ class Settler:
             self._repair(str(fault))
             again = partial(self.move, job, move, min(pause * 2, LONGEST_PAUSE))
             self.moving[job] = (move, copy.get_loop().call_later(pause, again))
+
+
+def _acknowledge(jobs: list[Job]) -> None:
+    while jobs:
+        source = jobs[0].source
+        tags = [job.delivery.tag for job in jobs if job.source is source]
+        source.ack(*tags)
+        jobs = [job for job in jobs if job.source is not source] if len(tags) < len(jobs) else []
 
 
 def _is_moot(job: Job, move: Move) -> bool:

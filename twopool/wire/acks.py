@@ -17,6 +17,12 @@ class Acks:
 
     def ack(self, tags: list[int]) -> list[bytes]:
         """`multiple` covers every tag up to its own, so it stops below the oldest open one."""
+        oldest, after = self._oldest, self._oldest + len(tags)
+        if tags and tags == list(range(oldest, after)) and self.open.issuperset(tags):  # as a rule
+            self.open.difference_update(tags)
+            self._oldest = after
+            return [frames.ack(self._channel, after - 1, multiple=True)]
+
         done = self.open.intersection(tags)  # a tag settled twice would close the channel
         self.open -= done
         candidates = range(self._oldest, self.newest + 1) if self.open else ()

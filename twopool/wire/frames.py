@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from twopool.wire.tables import Malformed, raw_text, short_string, text
 
 FRAME_MAX = 131_072  # RabbitMQ's default
@@ -33,19 +35,14 @@ _NEXT_FRAME = struct.Struct(
 _SETTLE = struct.Struct(">BHIIQBB")
 
 
-class Delivery:
+class Delivery(Struct, eq=False, gc=False):
     """A message as the broker sent it. Nothing is decoded until it is read."""
 
-    __slots__ = ("address", "body", "properties", "redelivered", "tag")
-
-    def __init__(
-        self, tag: int, redelivered: bool, address: bytes, properties: bytes, body: bytes
-    ) -> None:
-        self.tag = tag
-        self.redelivered = redelivered
-        self.address = address
-        self.properties = properties
-        self.body = body
+    tag: int
+    redelivered: bool
+    address: bytes
+    properties: bytes
+    body: bytes
 
     @property
     def exchange(self) -> str:

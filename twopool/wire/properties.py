@@ -41,8 +41,8 @@ def _flags(*names: str) -> bytes:
     return sum(_FLAGS[name] for name in names).to_bytes(2)
 
 
-def has_expiration(raw: bytes) -> bool:
-    return raw[0] & 1 == 1
+def any_expiration(raws: list[bytes]) -> bool:
+    return 1 in [raw[0] & 1 for raw in raws]
 
 
 def has_type(raw: bytes) -> bool:

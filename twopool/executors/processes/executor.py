@@ -74,7 +74,7 @@ class ProcessExecutor:
         unplaced = [*self._waiting, *self._isolated]
         self._waiting, self._isolated = [], deque()
         self._dedicated.wanted.pop(self, None)
-        self._listener.on_returned([number for number, _ in unplaced])
+        self._listener.on_returned([each[0] for each in unplaced])
 
     def cancel(self, number: int, *, timed_out: bool) -> None:
         cause = self._timeout if timed_out else None

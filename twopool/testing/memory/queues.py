@@ -130,8 +130,9 @@ class MemorySubscription:
             self._loop.call_soon(self._arrive)
         self._on_the_way.append(entry.stored.delivery(tag))
 
-    def ack(self, tag: int) -> None:
-        self._settle(tag)
+    def ack(self, *tags: int) -> None:
+        for tag in tags:
+            self._settle(tag)
 
     def forget(self, tags: Iterable[int]) -> None:
         """No bytes are counted."""
