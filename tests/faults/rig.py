@@ -4,8 +4,6 @@ import asyncio
 import itertools
 import textwrap
 import time
-from contextlib import closing
-from http.client import HTTPConnection
 from pathlib import Path
 
 from tests.faults.ledger import Sent
@@ -36,13 +34,6 @@ def level(number):
 
 def open_gate(name):
     Path(name).touch()
-
-
-def passes(port, probe):
-    """Whether a worker's HTTP probe answers 200."""
-    with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as http:
-        http.request("GET", probe)
-        return http.getresponse().status == 200
 
 
 class Rig:
@@ -105,6 +96,17 @@ class Rig:
         id = self.send(route)
         eventually(lambda: self.ledger.handled([id]))
         return self.ledger.runs(id)[0]
+
+    def idle_process(self, route="work"):
+        """The id of a handler process that is known to have reported its last run.
+
+        The journal has a success before the worker does, so a kill after `prove_working` may hit
+        that run. A parked message has passed through the worker.
+        """
+        id = self.send(route, do="park")
+        eventually(lambda: id not in self.gap())
+        del self.ledger.sent[id], self.ledger.parked[id]
+        return self.ledger.runs(id)[-1].pid
 
     def gap(self):
         """The confirmed messages that are neither handled nor parked yet."""

@@ -1,6 +1,7 @@
 """What operators and producers do to a broker that a worker is using."""
 
 import secrets
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -19,8 +20,11 @@ MIB = 1 << 20
 
 
 def memory(worker):
-    process = psutil.Process(worker.pid)
-    return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+    total = worker.memory
+    for process in worker.descendants:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
 
 
 def test_large_messages_after_many_small_ones_keep_to_the_byte_limit(rig, ledger):

@@ -4,8 +4,9 @@ import time
 
 from pamqp.commands import Basic
 
-from tests.faults.rig import NAMESPACE, level, passes, queue
+from tests.faults.rig import NAMESPACE, level, queue
 from tests.support import eventually
+from tests.support.probes import Probe
 
 
 def test_a_worker_declares_a_deleted_queue_again_and_reads_it(rig):
@@ -24,15 +25,15 @@ def test_a_worker_declares_a_deleted_queue_again_and_reads_it(rig):
 def test_a_worker_that_may_not_declare_is_unready_until_its_queue_is_back(rig, free_port):
     rig.configure()
     worker = rig.worker("--no-declare", "--http", f"127.0.0.1:{free_port}")
-    eventually(lambda: passes(free_port, "/readyz"))
+    eventually(lambda: Probe(free_port).ready)
 
     rig.client.delete_queue(queue("primary"))
 
     worker.wait_for("NOT_FOUND")  # it has tried to read the queue again
-    assert not passes(free_port, "/readyz")
+    assert not Probe(free_port).ready
     assert not rig.client.exists(queue("primary"))
     rig.declare()
-    eventually(lambda: passes(free_port, "/readyz"))
+    eventually(lambda: Probe(free_port).ready)
     assert rig.prove_working().worker == worker.pid
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.faults.rig import passes
 from tests.support import eventually
+from tests.support.probes import Probe
 from twopool.executors.run_table import SPARE
 
 
@@ -75,7 +75,7 @@ def test_with_no_processes_a_pool_of_hung_threads_works_on_up_to_a_limit(rig, le
     rig.send_all([{"do": "hang"}] * SPARE, "plain")
 
     worker.wait_for("the primary pool of route plain is stuck")
-    eventually(lambda: not passes(free_port, "/healthz"))
+    eventually(lambda: not Probe(free_port).live)
     assert rig.prove_working("plain.secondary").worker == worker.pid
     assert rig.prove_working("work").worker == worker.pid
     other = rig.start()

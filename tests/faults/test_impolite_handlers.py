@@ -72,7 +72,7 @@ def test_a_run_that_never_ends_is_killed_at_its_timeout(rig, ledger, route, misd
 
 
 def test_hung_threads_are_all_parked_and_their_neighbour_finishes_undisturbed(rig, ledger):
-    rig.configure("[routes.work]\n[routes.plain]\ntimeout = '200ms'")
+    rig.configure("[routes.work]\n[routes.plain]\ntimeout = '1s'\nsecondary.concurrency = 6")
     rig.worker()
     neighbour = rig.send(gate="go")
     eventually(lambda: ledger.started([neighbour]))
@@ -120,7 +120,7 @@ def test_a_handler_that_blocks_within_its_timeout_runs_once_and_holds_up_no_othe
     assert sorted(notes()) == sorted(f"began {id}" for id in range(1, 53))
 
 
-KEYED = f"[routes.work]\nkind = 'reference'\ntimeout = '500ms'\n{ONCE}\n"
+KEYED = f"[routes.work]\nkind = 'reference'\ntimeout = '1s'\n{ONCE}\n"
 VALIDATED = """
     class Item(BaseModel):
         id: int

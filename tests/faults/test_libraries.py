@@ -123,7 +123,7 @@ def test_no_handler_process_inherits_what_a_log_handler_opens_later(rig, start):
     """
     start(code)
     eventually(lambda: any("ready" in file.read_text() for file in Path().glob("log-*")))
-    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    os.kill(rig.idle_process(), signal.SIGKILL)
     opened = psutil.Process(rig.prove_working().pid).open_files()
     assert not [file for file in opened if Path(file.path).name.startswith("log-")]
 

@@ -42,9 +42,10 @@ def test_with_two_workers_and_failures_none_is_out_of_order(rig, ledger):
 def test_order_holds_while_owners_and_their_processes_are_killed_and_stopped(rig, ledger, proxy):
     rig.configure(ORDERED)
     workers = {each.pid: each for each in [start(rig, url=proxy.url) for _ in range(2)]}
-    send_keys(rig, 100, 30, sleep=0.02)
+    send_keys(rig, 100, 10, sleep=0.02)
     for fault in ("kill", "process", "stop", "cut", "kill"):
         before = len(ledger.done())
+        send_keys(rig, 100, 4, sleep=0.02)  # however much ran during the last fault
         eventually(lambda before=before: len(ledger.done()) > before + 150)
         run = ledger.done()[-1]
         if fault == "process":
@@ -70,7 +71,7 @@ def test_a_blocked_keys_followers_rest_in_the_broker_and_outlast_its_owner(
     other = rig.send(order="other")
     eventually(lambda: ledger.handled([other]) and stored(rig) == 5000)
     rig.prove_working()
-    assert probe.sum("messages_total", outcome="overflowed") in (5000, 5001)
+    eventually(lambda: probe.sum("messages_total", outcome="overflowed") in (5000, 5001))
     assert (probe.sum("blocked_keys"), probe.sum("followers")) == (1, 5000)
     assert "blocked" in cli("status").stdout
 

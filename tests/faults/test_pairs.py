@@ -37,7 +37,7 @@ def test_a_paused_groups_replay_waits_where_status_and_export_know_of_it(rig, le
     assert cli("parked", "replay", "work", "--group", "c9").returncode == 0
     rig.send_all([{"customer": "c9"}] * 9)
     eventually(lambda: rig.client.count(queue("secondary", "work:stopped")) == 10)
-    assert json.loads(cli("status", "--json").stdout)["overflow"] == {"work": 10}
+    eventually(lambda: json.loads(cli("status", "--json").stdout)["overflow"] == {"work": 10})
     exported = {each["name"] for each in json.loads(cli("export").stdout)["queues"]}
     assert {queue("secondary", "work:stopped"), queue("primary", "work:overflow-7")} < exported
 

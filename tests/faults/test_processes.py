@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,7 +14,7 @@ import pytest
 
 from tests.faults.rig import open_gate
 from tests.support import eventually
-from tests.support.commands import ROOT, TWOPOOL
+from tests.support.commands import ROOT, TWOPOOL, wait_until_ended
 from tests.support.probes import Probe
 from twopool.process_group import process_group
 
@@ -38,16 +37,6 @@ def team(rig, probe):
         return worker
 
     return start
-
-
-def family(worker):
-    return psutil.Process(worker.pid).children(recursive=True)
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def hold_one(rig):
@@ -93,8 +82,8 @@ def test_a_killed_process_is_replaced_with_no_new_import_and_costs_no_attempt(
     assert [(run.attempt, run.pool) for run in ledger.runs(id)] == [(1, "primary")] * 2
     eventually(lambda: probe.sum("restarts_total") == 1 and probe.ready)
     assert lines("imports") == ["once"]
-    assert worker.output.count("died of signal 9") == 1
     assert worker.stop() == 0
+    assert worker.output.count("died of signal 9") == 1
 
 
 @pytest.mark.parametrize(
@@ -118,7 +107,7 @@ def test_what_an_import_opens_or_starts_belongs_to_one_process(rig, write, resou
     assert len(pids & set(lines("imports"))) == 2
     eventually(lambda: len(lines("imports")) == 4)  # with the template and a spare
     imported = lines("imports")
-    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    os.kill(rig.idle_process(), signal.SIGKILL)
     assert str(rig.prove_working().pid) in set(imported) - pids
 
 
@@ -148,7 +137,7 @@ def test_a_process_that_cannot_start_is_reported_and_tried_ever_less_often(rig, 
     rig.configure()
     worker = rig.worker("--http", probe.port, app="fragile:app")
     write("broken", "")
-    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    os.kill(rig.idle_process(), signal.SIGKILL)
     waiting = rig.send()
     eventually(lambda: worker.output.count("no database; another process starts") >= 3)
     pauses = [float(pause) for pause in re.findall(r"process starts in (\S+) s", worker.output)]
@@ -169,7 +158,7 @@ def test_a_replacement_takes_its_share_of_the_runs_that_came_meanwhile(
     write("fragile.py", LIFESPAN)
     worker = team(app="fragile:app")
     write("broken", "")
-    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    os.kill(rig.idle_process(), signal.SIGKILL)
     worker.wait_for("no database")
     ids = rig.send_all([{"gate": "go"}] * 32)
     eventually(lambda: probe.sum("slots_in_use", pool="primary") == 32)
@@ -226,11 +215,11 @@ def test_a_process_that_hangs_as_it_starts_is_given_up_on(rig, write, impatient)
     rig.configure()
     worker = rig.worker(app="fragile:app")
     write("hanging", "")
-    os.kill(rig.prove_working().pid, signal.SIGKILL)
+    os.kill(rig.idle_process(), signal.SIGKILL)
     worker.wait_for("entering")
     os.remove("hanging")
     rig.prove_working()
-    assert "did not enter its lifespan" in worker.output
+    worker.wait_for("did not enter its lifespan")
 
 
 def test_ctrl_c_ends_a_worker_whose_lifespan_hangs(rig, write):
@@ -239,11 +228,11 @@ def test_ctrl_c_ends_a_worker_whose_lifespan_hangs(rig, write):
     rig.configure()
     worker = rig.start(app="fragile:app")
     worker.wait_for("entering")
-    everyone = family(worker)
+    everyone = worker.descendants
     os.killpg(worker.pid, signal.SIGINT)
     assert worker.wait() == 0
     assert "Traceback" not in worker.output
-    eventually(lambda: all(map(is_gone, everyone)))
+    wait_until_ended(everyone)
 
 
 def test_work_goes_on_without_the_template_and_ends_in_order_without_the_fork_server(rig):
@@ -252,12 +241,12 @@ def test_work_goes_on_without_the_template_and_ends_in_order_without_the_fork_se
     template = psutil.Process(rig.prove_working().pid).parent()
     server = template.parent()
     template.kill()
-    os.kill(first := rig.prove_working().pid, signal.SIGKILL)
-    second = rig.prove_working().pid
+    os.kill(first := rig.idle_process(), signal.SIGKILL)
+    second = rig.idle_process()
     assert second != first
 
     server.kill()
-    eventually(lambda: is_gone(server))
+    wait_until_ended([server])
     os.kill(second, signal.SIGKILL)
     assert worker.wait() == 1
     assert worker.output.endswith("the fork server has ended\n")
@@ -311,7 +300,7 @@ def test_an_import_that_ends_its_process_is_one_line(spawn, write):
 @pytest.mark.parametrize("sender", ["terminal", "service manager"])
 def test_a_signal_to_many_processes_at_once_counts_as_one(rig, ledger, team, probe, sender):
     worker = team()
-    id, everyone = hold_one(rig), family(worker)
+    id, everyone = hold_one(rig), worker.descendants
     if sender == "terminal":
         os.killpg(worker.pid, signal.SIGINT)
     else:
@@ -323,18 +312,18 @@ def test_a_signal_to_many_processes_at_once_counts_as_one(rig, ledger, team, pro
     open_gate("go")
     assert worker.wait() == 0
     assert len(ledger.runs(id)) == ledger.successes(id) == 1
-    eventually(lambda: all(map(is_gone, everyone)))
+    wait_until_ended(everyone)
 
 
 def test_a_second_signal_ends_all_at_once_and_loses_nothing(rig, ledger, team):
     worker = team("--grace", "1h")
-    id, everyone = hold_one(rig), family(worker)
+    id, everyone = hold_one(rig), worker.descendants
     worker.signal(signal.SIGINT)
     worker.wait_for("stopping: running handlers")
     eventually(lambda: worker.signal(signal.SIGINT) or not worker.alive)
     assert worker.wait() == 1
     assert "stopping at once" in worker.output
-    eventually(lambda: all(map(is_gone, everyone)))
+    wait_until_ended(everyone)
     rig.audit()
     assert id in ledger.waiting
 
@@ -385,9 +374,9 @@ def test_signals_pass_on_and_a_killed_worker_leaves_no_orphan(rig, team, write):
     eventually(lambda: len(list(Path().glob("heard-*"))) == 3)
     rig.send()
     pid = eventually(lambda: Path("grandchild").exists() and Path("grandchild").read_text())
-    everyone = [*family(worker), psutil.Process(int(pid))]
+    everyone = [*worker.descendants, psutil.Process(int(pid))]
     worker.kill()
-    eventually(lambda: all(map(is_gone, everyone)))
+    wait_until_ended(everyone)
 
 
 def test_the_applications_own_metrics_and_hooks_come_from_every_process(rig, team, probe, write):
@@ -414,7 +403,7 @@ def test_the_applications_own_metrics_and_hooks_come_from_every_process(rig, tea
         return probe.get("/metrics")[1]
 
     eventually(lambda: 'seen_total{pool="primary"} 100.0' in page())
-    assert 'seen_total{pool="secondary"} 1.0' in page()
+    eventually(lambda: 'seen_total{pool="secondary"} 1.0' in page())
     (pid,) = re.findall(r'pid{process="secondary-0"} (\S+)', page())
     os.kill(int(float(pid)), signal.SIGKILL)
     eventually(lambda: probe.sum("restarts_total") == 1)

@@ -11,6 +11,7 @@ import pytest
 from pamqp.commands import Basic
 
 from tests.support import Client, eventually, odd_properties
+from tests.support.commands import wait_until_ended
 from tests.support.nodes import crash
 from tests.support.proxy import Proxy
 from twopool.devbroker.node import SETTING, throwaway_node
@@ -22,13 +23,6 @@ def listeners(processes):
     return {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN}
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_the_broker_command_serves_on_loopback_and_leaves_nothing_behind(spawn, number, status):
     broker = spawn("broker", "--json", env={"TWOPOOL_URL": "amqp://127.0.0.1:1/unused"})
@@ -36,13 +30,13 @@ def test_the_broker_command_serves_on_loopback_and_leaves_nothing_behind(spawn, 
     facts = json.loads(broker.output.splitlines()[0])
     with Client(facts["url"]) as client:
         assert not client.exists("anything")
-    children = psutil.Process(broker.pid).children(recursive=True)
+    children = broker.descendants
     assert listeners(children) <= {"127.0.0.1", "::1"}
 
     broker.signal(number)
 
     assert broker.wait() == status
-    eventually(lambda: all(map(has_ended, children)))
+    wait_until_ended(children)
     eventually(lambda: not Path(facts["log_file"]).parent.exists())
 
 

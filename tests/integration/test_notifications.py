@@ -4,12 +4,11 @@ import re
 import time
 from http import HTTPStatus
 
-import psutil
 import pytest
 
 from scripts.outage.provider import UNKNOWN_RECIPIENT, running_provider
 from tests.support import eventually
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, wait_until_ended
 
 PRIMARY, PARKED = "notifications.send.primary", "notifications.send.parked"
 
@@ -77,7 +76,7 @@ def test_the_demo_accounts_for_every_message_and_leaves_nothing_running(spawn, f
     elsewhere = {"TWOPOOL_URL": f"amqp://127.0.0.1:{free_port}/"}  # which it must not use
     demo = spawn("--outage", "2", program=ROOT / "scripts" / "demo", env=elsewhere)
     demo.wait_for("E-mail is down")
-    started = psutil.Process(demo.pid).children(recursive=True)
+    started = demo.descendants
 
     assert demo.wait(150) == 0
     sent, delivered, parked, missing = re.search(r"^all +(.*)", demo.output, re.M)[1].split()
@@ -86,11 +85,4 @@ def test_the_demo_accounts_for_every_message_and_leaves_nothing_running(spawn, f
     assert re.search(r"Login codes waited [\d.]+ ms", demo.output)
     assert "\x1b" not in demo.output
     assert started
-    eventually(lambda: not any(map(is_alive, started)))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    wait_until_ended(started)

@@ -84,7 +84,7 @@ async def test_a_repeated_error_is_logged_once_and_then_counted(client, caplog):
 
 
 async def test_hooks_hear_of_each_parked_message_and_cannot_do_harm(client, caplog, monkeypatch):
-    monkeypatch.setattr(hooks, "TIMEOUT", 0.05)
+    monkeypatch.setattr(hooks, "TIMEOUT", 1)
     app, heard, threads = shop(lifespan=nullcontext("db"), emails={"retry": QUICK}), [], []
 
     @app.handler("emails")

@@ -15,7 +15,7 @@ from twopool.errors import Unavailable
 from twopool.fleet.records import Records
 from twopool.operate.pauses import pause, read_pauses, resume
 from twopool.operate.status import read_status
-from twopool.worker import health
+from twopool.worker import health, pausing
 
 
 def paused(worker):
@@ -30,7 +30,12 @@ def paused(worker):
 BOTH = {"emails primary", "emails secondary"}
 
 
-async def test_a_pause_reaches_running_and_later_workers_and_spends_nothing(client):
+async def listening(client, workers):
+    await soon(lambda: client.consumers("shop.fleet:workers") == workers)
+
+
+async def test_a_pause_reaches_running_and_later_workers_and_spends_nothing(client, monkeypatch):
+    monkeypatch.setattr(pausing, "COUNT_EVERY", 3600)  # they are told at once, and need not look
     app, gate, seen = shop(emails={"primary": {"concurrency": 1}}, audit={}), asyncio.Event(), []
     audits = Runs(app, "audit")
 
@@ -42,20 +47,22 @@ async def test_a_pause_reaches_running_and_later_workers_and_spends_nothing(clie
     async with running(app) as first, running(app) as second, operator(app) as live:
         client.publish_many("shop", "emails", range(50))
         await soon(lambda: len(seen) == 2)
+        await listening(client, 2)
         await pause(live, "emails")
-        await soon(lambda: paused(first) == paused(second) == BOTH, timeout=2)
+        await soon(lambda: paused(first) == paused(second) == BOTH)
         await soon(lambda: client.count("shop.emails.primary") == 48)  # all but the two that run
         gate.set()
         for _ in range(4):  # a message that is handed back again and again is still no suspect
             await pause(live, "emails", seconds=60)
         async with running(app) as later:
             assert paused(later) == BOTH
+            await listening(client, 3)
             client.publish("shop", "audit", "goes on")
             await audits.reach(1)
             assert [worker.unready() for worker in (first, second, later)] == [[], [], []]
             assert (len(seen), (await read_status(live)).warnings) == (2, [])
             assert len((await resume(live, "emails")).lifted) == 1
-            await soon(lambda: not any(map(paused, (first, second, later))), timeout=2)
+            await soon(lambda: not any(map(paused, (first, second, later))))
             await soon(lambda: len(seen) == 50)
     assert sorted(seen) == [(number, 1) for number in range(50)]
     assert client.count("shop.fleet:pauses") == 0
@@ -81,10 +88,13 @@ async def test_a_pause_of_one_pool_ends_by_itself(client):
     app = shop(emails={})
     runs = Runs(app, "emails")
     async with running(app) as worker, operator(app) as live:
-        made = await pause(live, "emails", pool="secondary", seconds=2)
+        await listening(client, 1)
+        await pause(live, "emails", pool="secondary", seconds=3600)
         await soon(lambda: paused(worker) == {"emails secondary"})
         await app.publish("emails", "retry", pool="secondary")
         await app.publish("emails", "fresh")
+        await runs.reach(1)
+        made = await pause(live, "emails", pool="secondary", seconds=0.5)
         await runs.reach(2)
         assert [run.data for run in runs] == ["fresh", "retry"]
         assert runs[1].at * 1000 >= made.until

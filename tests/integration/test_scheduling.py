@@ -26,12 +26,17 @@ async def test_a_short_delay_overtakes_a_long_one_and_neither_is_early(url):
 async def test_any_number_of_different_delays_needs_no_new_queue(client, node):
     app = shop(emails={})
     runs = Runs(app, "emails")
+
+    def queues():
+        """Without the worker's own, which it declares in the background."""
+        return {q["name"] for q in node.api("GET", "queues", client.vhost) if not q["exclusive"]}
+
     async with running(app):
-        before = len(node.api("GET", "queues", client.vhost))
+        before = queues()
         for step in range(500):
             due = datetime.now(UTC) + timedelta(milliseconds=3 * step)
             await app.publish("emails", due.timestamp(), at=due)
-        assert len(node.api("GET", "queues", client.vhost)) == before
+        assert queues() == before
         await runs.reach(500)
     assert all(run.at >= run.data for run in runs)
 

@@ -18,10 +18,16 @@ QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 100}
 
 @pytest.fixture(scope="module")
 def node():
-    """It takes deliveries back after a second."""
-    advanced = "[{rabbit, [{consumer_timeout, 1000}, {channel_tick_interval, 200}]}]."
-    with throwaway_node(advanced=advanced) as started:
+    with throwaway_node(advanced="[{rabbit, [{channel_tick_interval, 200}]}].") as started:
         yield started
+
+
+@pytest.fixture
+def hasty_broker(node):
+    """It takes deliveries back after a second, which any other test could lose a race with."""
+    node.ctl("eval", "application:set_env(rabbit, consumer_timeout, 1000).")
+    yield
+    node.ctl("eval", "application:set_env(rabbit, consumer_timeout, 1800000).")
 
 
 @pytest.fixture
@@ -31,7 +37,7 @@ async def session(url, client):
         yield connected
 
 
-async def test_a_long_hold_is_granted_or_ends_with_what_to_set(session, client):
+async def test_a_long_hold_is_granted_or_ends_with_what_to_set(hasty_broker, session, client):
     client.publish_many("", "q", ["asked for", "not asked for"])
     got = []
     asking = await session.subscribe("q", got.extend, longest_hold=3600)

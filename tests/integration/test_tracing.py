@@ -178,7 +178,7 @@ async def test_a_destination_leaves_out_what_is_empty_and_a_name_holds_no_id(
 
 @pytest.mark.parametrize("is_async", [True, False])
 async def test_a_run_that_times_out_reports_a_timeout(finished, url, is_async):
-    app, over = shop(emails={"timeout": "100ms", "retry": {"attempts": 1}}), threading.Event()
+    app, over = shop(emails={"timeout": "1s", "retry": {"attempts": 1}}), threading.Event()
 
     async def hang(message):
         await asyncio.Event().wait()

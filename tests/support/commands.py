@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,17 @@ from tests.support.waiting import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
 TWOPOOL = Path(sys.executable).with_name("twopool")
+
+
+def has_ended(process):
+    """Of a psutil process, whether or not its parent has reaped it."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def wait_until_ended(processes):
+    eventually(lambda: all(map(has_ended, processes)))
 
 
 class Process:
@@ -27,6 +39,10 @@ class Process:
     @property
     def alive(self):
         return self._popen.poll() is None
+
+    @property
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
 
     @property
     def memory(self):
@@ -53,5 +69,9 @@ class Process:
         return self.wait()
 
     def kill(self):
+        """Handler processes outlive their worker by a moment, in which a run could still end."""
+        descendants = self.descendants
         self.signal(signal.SIGKILL)
-        return self.wait()
+        status = self.wait()
+        wait_until_ended(descendants)
+        return status

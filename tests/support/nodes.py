@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from tests.support.waiting import eventually
+from twopool.errors import TwopoolError
 
 # A dead letter that falls due while its node boots is tried again only after 180 s by default.
 QUICK_DEAD_LETTERS = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 3000}]}]."
@@ -69,4 +70,8 @@ def close_connections(node, vhost, *, expected):
         return len(names) >= expected and names
 
     for name in eventually(listed):
-        node.api("DELETE", "connections", name)
+        try:
+            node.api("DELETE", "connections", name)
+        except TwopoolError as error:  # its worker may have ended at the loss of another
+            if "gave 404" not in str(error):
+                raise
