@@ -94,8 +94,9 @@ def test_a_killed_process_is_replaced_with_no_new_import_and_costs_no_attempt(
         "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()",
         "from ctypes import *; c = CDLL(None); c.pthread_create(byref(c_ulong()), None, c.pause, None)",  # noqa: E501
         "import numpy; held = numpy.random.default_rng()",
+        "import random; held = random.Random()",
     ],
-    ids=["socket", "database", "thread", "native thread", "random generator"],
+    ids=["socket", "database", "thread", "native thread", "NumPy's generator", "generator"],
 )
 def test_what_an_import_opens_or_starts_belongs_to_one_process(rig, write, resource):
     write(
@@ -357,6 +358,22 @@ def test_a_run_sees_that_the_worker_is_stopping(rig, write, kind):
     assert worker.stop() == 0
     assert "saved its place" in worker.output
     assert rig.client.count("lab.work.primary") == 0
+
+
+def test_a_printed_line_stays_whole_though_python_is_told_not_to_buffer(rig, write, monkeypatch):
+    handler = """
+        @app.handler("work")
+        def say(message):
+            print("one", end=" ")
+            os.write(2, b"from another process\\n")
+            print("line")
+    """
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    write("sayer.py", HEAD + textwrap.dedent(handler))
+    rig.configure()
+    worker = rig.worker(app="sayer:app")
+    rig.send()
+    worker.wait_for("one line")
 
 
 def test_signals_pass_on_and_a_killed_worker_leaves_no_orphan(rig, team, write):

@@ -44,8 +44,9 @@ def serve(application: Application, sock: socket.socket, memory: int, is_fork: b
     os.register_at_fork(after_in_child=partial(_leave_the_worker, sock.fileno()))
     gc.freeze()  # so that no collection walks the imported modules while a message waits
     child = Child(application, SharedMemory(memory, slots), slots, max_memory, is_shared)
-    with suppress(AttributeError, ValueError):  # or a kill would lose what was printed
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # A kill would lose what a buffer holds, and other processes would write amid unbuffered lines.
+    with suppress(AttributeError, ValueError):
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     is_final = loop.run(child.run(sock))
     tracing.flush()
     if is_final or not is_fork:

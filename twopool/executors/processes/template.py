@@ -8,6 +8,7 @@ import fcntl
 import gc
 import logging
 import os
+import random
 import socket
 import stat
 import sys
@@ -83,7 +84,17 @@ def _unforkable(before: set[int]) -> str | None:
             return "opens a file or a connection"
     if "numpy.random" in sys.modules:  # unlike `random`, it would repeat its numbers in each fork
         return "loads NumPy's random generators"
+    if _has_own_random_generator():
+        return "makes a random.Random"
     return "starts a thread in native code" if _has_native_threads() else None
+
+
+def _has_own_random_generator() -> bool:
+    """Python seeds only the module's own anew in a fork."""
+    shared = random.random.__self__  # type: ignore[attr-defined]
+    # `isinstance` would wake lazy proxies.
+    kinds = (type(each).__mro__ for each in gc.get_objects() if each is not shared)
+    return any(random.Random in bases and random.SystemRandom not in bases for bases in kinds)
 
 
 def _has_native_threads() -> bool:
