@@ -39,6 +39,11 @@ def test_an_expiration_becomes_a_deadline():
     assert arrive(headers={"expires": NOW - 1}).headers.reason == Reason.EXPIRED
 
 
+def test_an_expiration_counts_from_when_the_producer_says_that_it_was_sent():
+    assert arrive(headers={"sent": NOW - 600}, ttl_ms=700).expires == NOW + 100
+    assert arrive(headers={"sent": NOW + 600}, ttl_ms=700).expires == NOW + 700
+
+
 @pytest.mark.parametrize("demote_after", [None, 5, 9])
 def test_a_message_whose_own_expiry_moved_it_has_expired(demote_after):
     move = arrive(

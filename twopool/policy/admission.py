@@ -54,7 +54,8 @@ def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | N
         )
 
     if envelope.ttl_ms is not None:
-        deadline = now_ms + envelope.ttl_ms  # a delivery does not say how long it was queued
+        # Only a producer can say how long it was queued. A `timestamp` may be an event's time.
+        deadline = min(headers.sent or now_ms, now_ms) + envelope.ttl_ms
     elif envelope.demotion is not None:
         at_ms, own_ttl_ms = envelope.demotion
         left = 0 if demote_after is None else own_ttl_ms - round(demote_after * 1000)
