@@ -11,8 +11,8 @@ import time
 import psutil
 import uvloop
 
-from tests.support.embedded import shop
-from twopool.headers import QueueRole
+from tests.support.embedded import running, shop
+from twopool.broker.session import RabbitSession
 from twopool.wire.frames import Delivery
 from twopool.wire.tables import short_string
 
@@ -31,7 +31,7 @@ class StandIn:
     def held(self):
         return self.sent - self.acked
 
-    async def subscribe(self, queue, receiver, **_):
+    async def subscribe(self, receiver):
         self.receiver = receiver
         self.began = time.monotonic(), time.process_time()
         self.deliver()
@@ -61,18 +61,20 @@ async def main(count):
     async def do_nothing(message):
         pass
 
-    worker, _ = app._embedded_worker()
-    worker.sessions[QueueRole.PRIMARY].subscribe = queue.subscribe
-    serving = asyncio.create_task(worker.run())
-    while queue.acked < count:
-        await asyncio.sleep(0.1)
-        assert not serving.done(), serving.exception()
-        peak = max(peak, psutil.Process().memory_info().rss)
-    seconds, cpu = time.monotonic() - queue.began[0], time.process_time() - queue.began[1]
+    def subscribe(session, name, receiver, real=RabbitSession.subscribe, **options):
+        if name == "shop.prices.primary":
+            return queue.subscribe(receiver)
+        return real(session, name, receiver, **options)
+
+    RabbitSession.subscribe = subscribe
+    async with running(app) as worker:
+        while queue.acked < count:
+            await asyncio.sleep(0.1)
+            assert not worker.unready()
+            peak = max(peak, psutil.Process().memory_info().rss)
+        seconds, cpu = time.monotonic() - queue.began[0], time.process_time() - queue.began[1]
     ran = worker.pools[0].meter.outcomes["succeeded"]
     print(json.dumps({"ran": ran, "peak_bytes": peak, "seconds": seconds, "cpu_seconds": cpu}))
-    serving.cancel()
-    await asyncio.wait([serving])
 
 
 if __name__ == "__main__":

@@ -46,12 +46,17 @@ def afresh(envelope, headers):
     return envelope.seal(headers.afresh()._replace(replayed=7))
 
 
+def opened_alone(raw):
+    layout_of(raw).derived.clear()
+    return parked(raw).opened
+
+
 @given(alike())
 def test_a_message_is_opened_and_copied_as_it_would_be_alone(raws):
     rewriter = Rewriter(lambda m: afresh(*m.opened), "delivery_mode", b"twopool-replayed")
     assert len({layout_of(raw) for raw in raws}) == 1
-    for message in map(parked, raws):
-        envelope, headers = message._open()
+    alone = list(map(opened_alone, raws))
+    for message, (envelope, headers) in zip(map(parked, raws), alone, strict=True):
         assert rewriter.copy(message) == afresh(envelope, headers)
         assert (message.opened[0].properties, message.opened[1]) == (envelope.properties, headers)
         facts = message.facts
