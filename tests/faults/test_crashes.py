@@ -33,6 +33,19 @@ def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_not(
     assert ledger.parked[culprit].header("twopool-reason") == "crashed"
 
 
+def test_on_an_ordered_route_such_a_message_is_parked_in_its_turn(rig, ledger):
+    rig.configure('[routes.work]\norder = { key = "json:order" }')
+    orders = [{}, {"do": "crash"}, {}, {}]
+    _, culprit, follower, _ = rig.send_all([each | {"order": "a"} for each in orders])
+
+    restart_until_settled(rig, most=25)  # 8, unless a slow machine makes a count begin again
+
+    assert list(ledger.parked) == [culprit]
+    assert ledger.parked[culprit].header("twopool-reason") == "crashed"
+    assert ledger.runs(culprit)[-1].began < ledger.runs(follower)[0].began
+    assert not ledger.out_of_order()
+
+
 def test_a_suspect_is_not_blamed_for_the_crashes_of_several_later_messages(rig, ledger):
     rig.configure()
     orders = [{"do": "crash"} if n % 100 == 50 else {"sleep": 0.02} for n in range(300)]

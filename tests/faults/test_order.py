@@ -114,13 +114,14 @@ def test_a_message_that_kills_its_process_is_parked_in_its_turn_and_a_replay_joi
 
 def test_priorities_change_no_order_among_messages_that_wait_for_their_key(rig, ledger, cli):
     rig.configure(SLOW_RETRY)
-    start(rig)
+    worker = start(rig)
     ids = [rig.send(order="a", fail=1)]
     eventually(lambda: ledger.started(ids))
     for priority in (0, 9, 4, 9):
         rig.send(order="a", properties={"priority": priority})
         rig.prove_working()
     eventually(lambda: stored(rig) == 4)
+    worker.wait_for("its messages have different AMQP priorities")
     cli("waiting", "run", "work")
     rig.settle()
     assert not ledger.out_of_order()

@@ -180,6 +180,47 @@ def test_behind_a_breaker_nothing_is_parked_and_order_holds(route):
         assert successes(harness) == {key: list(range(10)) for key in range(50)}
 
 
+def test_a_message_that_ends_every_term_is_parked_in_its_turn_and_no_other_is():
+    async def crash(message):
+        await asyncio.sleep(0.01)
+        if message.data.get("crashes"):
+            for queue in harness.broker.queues.values():
+                queue.cut_off_consumers()
+            raise ConnectionError
+
+    with Harness(events(crash)) as harness:
+        harness.stop()
+        send(harness, "a", [0], crashes=True)
+        for key in "abc":
+            send(harness, key, range(1, 40))
+        harness.start()
+        harness.drain()
+
+        (parked,) = harness.parked("events")
+        assert (parked.message.data["n"], parked.reason) == (0, "crashed")
+        of_a = [run.message.data["n"] for run in harness.runs if run.message.data["key"] == "a"]
+        assert of_a == [0] * 8 + list(range(1, 40))
+        assert [list(dict.fromkeys(successes(harness)[key])) for key in "bc"] == [
+            list(range(1, 40))
+        ] * 2
+
+
+def test_pauses_and_restarts_make_no_suspect_however_many_there_are():
+    with Harness(events()) as harness:
+        send(harness, "a", range(30), takes=1)
+        for _ in range(10):
+            harness.stop()
+            harness.start()
+            harness.advance(0.5)
+            harness.pause("events")
+            harness.advance(2)
+            harness.resume("events")
+        harness.drain()
+
+        assert successes(harness) == {"a": list(range(30))}
+        assert {run.pool for run in harness.runs} == {"primary"}
+
+
 @pytest.mark.parametrize("queue", ["delay", ":overflow-"])
 def test_a_key_goes_on_when_what_it_waits_for_was_purged(queue):
     with Harness(events()) as harness:
@@ -188,7 +229,7 @@ def test_a_key_goes_on_when_what_it_waits_for_was_purged(queue):
         harness.advance(10)
         for name, each in harness.broker.queues.items():
             if queue in name:
-                each._fresh.clear()
+                each.purge()
         send(harness, "a", [2])
         harness.advance("20m")
         assert successes(harness) == {"a": [1, 2] if queue == "delay" else [0, 2]}

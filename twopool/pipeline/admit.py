@@ -24,7 +24,6 @@ from twopool.policy.moves import Move, Outcome, has_expired
 log = logging.getLogger("twopool.worker")
 
 LONGEST_PAUSE = 1.0
-_SUSPECT_WAIT_MS = 2000  # in the ladder, while another route tries a suspect
 _PRIMARY = QueueRole.PRIMARY  # Python 3.11 is slow to look up an enum's member
 _BETWEEN_CHECKS = 64  # jobs admitted between two looks at the clock
 
@@ -113,8 +112,7 @@ class Admission:
         if isinstance(verdict, Move):
             self._send_on(job, verdict, is_first_look)
             return False
-        if verdict.crashes and not self._quarantine.enter(job):
-            move = Move(Outcome.SUSPECTED, QueueRole.SECONDARY, verdict, _SUSPECT_WAIT_MS)
+        if verdict.crashes and (move := self._quarantine.turn_away(job, verdict)):
             self._settler.move(job, move)
             return False
         envelope.headers = verdict
@@ -124,12 +122,13 @@ class Admission:
         return True
 
     def _examine_in_order(self, job: Job, envelope: Envelope, is_first_look: bool) -> bool:
-        """Each change of owner returns all that it held, so here a return raises no suspicion."""
-        headers, now_ms = envelope.headers, self._clock.unix_ms()
+        """Whether it is suspect is left until its turn: see `order/suspects.py`."""
+        headers, returns, now_ms = envelope.headers, envelope.returns, self._clock.unix_ms()
         envelope.returns, envelope.headers = 0, headers._replace(crashes=None)
         if job.overflow is not None and headers.pool == QueueRole.SECONDARY:
             job.role = QueueRole.SECONDARY
-        verdict, envelope.headers = admit(envelope, job.role, now_ms), headers
+        verdict = admit(envelope, job.role, now_ms)
+        envelope.returns, envelope.headers = returns, headers
         is_awaited = headers.position is not None and has_expired(headers, now_ms)
         if isinstance(verdict, Move) and not is_awaited:  # that one is parked in its turn
             kept = verdict.headers._replace(crashes=headers.crashes)

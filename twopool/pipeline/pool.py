@@ -135,11 +135,13 @@ class Pool:
     def _add_consumers(self, session: Session) -> None:
         self.consumers = [self._consumer(session, self.spec.role, prefetch_for(self.spec))]
         if self.spec.is_secondary:
-            suspects = self._consumer(session, QueueRole.SUSPECT, Prefetch.fixed(1))
-            quarantine = self._services.quarantine
-            quarantine.listeners.append(lambda: suspects.want(quarantine.is_calm))
-            suspects.want(quarantine.is_calm)
-            self.consumers.append(suspects)
+            self._read_when_calm(self._consumer(session, QueueRole.SUSPECT, Prefetch.fixed(1)))
+
+    def _read_when_calm(self, suspects: Consumer) -> None:
+        quarantine = self._services.quarantine
+        quarantine.listeners.append(lambda: suspects.want(quarantine.is_calm))
+        suspects.want(quarantine.is_calm)
+        self.consumers.append(suspects)
 
     def _consumer(
         self,

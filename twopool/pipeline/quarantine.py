@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
+from twopool.headers import Headers, QueueRole
 from twopool.pipeline.job import Job
+from twopool.policy.moves import Move, Outcome
 
 CALM = 1.0  # seconds
+_WAIT_MS = 2000  # in the ladder, while another route tries a suspect
 
 
 class Quarantine:
@@ -27,13 +30,15 @@ class Quarantine:
         self._timer = asyncio.get_running_loop().call_later(CALM, self._become, True)
         self._become(False)
 
-    def enter(self, job: Job) -> bool:
+    def turn_away(self, job: Job, headers: Headers) -> Move | None:
         """Of the suspects that a crash already counts against, one is in hand at a time."""
+        if not headers.crashes:
+            return None
         other = self._holder and self._holder.source
         if other and other is not job.source and other.held and not other.ended.done():
-            return False
+            return Move(Outcome.SUSPECTED, QueueRole.SECONDARY, headers, _WAIT_MS)
         self._holder = job
-        return True
+        return None
 
     def _become(self, calm: bool) -> None:
         if calm != self.is_calm:

@@ -23,6 +23,7 @@ from twopool.wire.properties import PERSISTENT, Properties
 PREFETCH = 20_000
 FEWEST_CHANGES, MOST_CHANGES = 500, 10_000  # between two snapshots, by the number of keys
 LARGEST = 256 << 20  # bytes of JSON
+END_TAKES = 0.5  # seconds, at most
 
 _PROPERTIES = Properties({"delivery_mode": PERSISTENT}).encode()
 
@@ -35,6 +36,7 @@ class Entry(NamedTuple):
     is_snapshot: bool
     generation: str
     keys: dict[str, Any]
+    is_last: bool = False  # its term ended in order, and not by a crash or a lost connection
 
 
 def new_generation() -> str:
@@ -49,8 +51,12 @@ def replay(entries: list[Entry]) -> Entry:
     for entry in entries:
         if entry.term == state.term and entry.number > state.number:
             state.keys.update(entry.keys)
-            state = state._replace(number=entry.number, generation=entry.generation)
+            state = entry._replace(keys=state.keys)
     return state._replace(keys={name: each for name, each in state.keys.items() if each})
+
+
+def _encode(*entry: object) -> bytes:
+    return zlib.compress(json.dumps(entry).encode(), 1)
 
 
 class Journal:
@@ -94,10 +100,8 @@ class Journal:
         is_snapshot = (
             self._now() >= self.renew_at or self._number > self._snapshot_number + due_after
         )
-        entry = (self.term, self._number, is_snapshot, generation)
-        body = zlib.compress(
-            json.dumps([*entry, everything if is_snapshot else changes]).encode(), 1
-        )
+        keys = everything if is_snapshot else changes
+        body = _encode(self.term, self._number, is_snapshot, generation, keys, False)
         if not is_snapshot:
             await self._send(body)
             return
@@ -106,6 +110,13 @@ class Journal:
         tag = await self._round_trip(body)
         ack_superseded(self.subscription, [each for each in self._tags if each < tag])
         self._tags = [each for each in self._tags if each >= tag]
+
+    async def end(self, generation: str) -> None:
+        """Tell the next owner that no crash ended this term. A blocked broker is not waited for."""
+        self._number += 1
+        with suppress(TimeoutError):
+            async with asyncio.timeout(END_TAKES):
+                await self._send(_encode(self.term, self._number, False, generation, {}, True))
 
     async def close(self) -> None:
         if hasattr(self, "subscription"):

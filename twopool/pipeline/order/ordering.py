@@ -14,8 +14,9 @@ from twopool.fleet.reports import MOST_LISTED
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit
 from twopool.pipeline.consume import Pause
-from twopool.pipeline.order.journal import Journal
+from twopool.pipeline.order.journal import Entry, Journal
 from twopool.pipeline.order.pool import OrderedPool
+from twopool.pipeline.order.suspects import Suspects
 from twopool.pipeline.order.term import Term
 from twopool.pipeline.pool import Services
 from twopool.waits import until
@@ -83,10 +84,24 @@ class Ordering:
             stack.callback(setattr, self, "is_open", False)
             stack.push_async_callback(journal.close)
             state = await journal.open(services.clock.unix_ms())
+            generation = state.generation
             if self.is_wanted and not self._is_lost:
-                self.term = Term(self._pools, self._session, journal, state, services.clock)
-                stack.push_async_callback(self._close, self.term)
-                await self._follow(self.term)
+                generation = await self._run_term(journal, state)
+            if not self._is_lost:
+                await journal.end(generation)
+
+    async def _run_term(self, journal: Journal, state: Entry) -> str:
+        """Returns the journal's generation, if the term ends in order."""
+        clock, follows_a_crash = self._services.clock, state.term and not state.is_last
+        suspects = (
+            Suspects(self._spec, self._services.quarantine, clock) if follows_a_crash else None
+        )
+        self.term = term = Term(self._pools, self._session, journal, state, suspects, clock)
+        try:
+            await self._follow(term)
+        finally:
+            await self._close(term)
+        return term.sequencer.generation
 
     async def _is_alone(self, journal: str) -> bool:
         """Until the broker has taken back all that others held, later messages would come first."""

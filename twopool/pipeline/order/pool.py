@@ -43,7 +43,7 @@ class OrderedPool(Pool):
         self.consumers = [consumer(self.spec.role, PREFETCH)]
         self.stores: dict[int, Consumer] = {}
         if self.spec.is_secondary:
-            self.consumers.append(consumer(QueueRole.SUSPECT, 1))
+            self._read_when_calm(consumer(QueueRole.SUSPECT, 1))
         else:
             numbers = range(OVERFLOW_QUEUES)
             self.stores = {n: consumer(self.spec.role, readers.PREFETCH, n) for n in numbers}

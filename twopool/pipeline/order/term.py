@@ -16,7 +16,9 @@ from twopool.pipeline.consume import Consumer
 from twopool.pipeline.job import Job
 from twopool.pipeline.order.journal import Entry, Journal, new_generation
 from twopool.pipeline.order.pool import PREFETCH, OrderedPool
+from twopool.pipeline.order.priorities import Priorities
 from twopool.pipeline.order.readers import Reader
+from twopool.pipeline.order.suspects import HEAD_START, Suspects
 from twopool.pipeline.schedule.followers import CROWDED, Placement
 from twopool.pipeline.schedule.order import Sequencer
 from twopool.policy import moves
@@ -42,6 +44,7 @@ class Term:
         session: Session,
         journal: Journal,
         state: Entry,
+        suspects: Suspects | None,
         clock: Clock,
     ) -> None:
         self._primary, self._secondary = pools[QueueRole.PRIMARY], pools[QueueRole.SECONDARY]
@@ -53,8 +56,10 @@ class Term:
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self._session = session
         self._journal = journal
+        self._suspects = suspects
         self._clock = clock
         self._read_key = label_reader(spec.route.order.key)
+        self._priorities = Priorities(spec.name)
         self._keyless = (f"\0{journal.term:x}.{number}" for number in itertools.count())
         self._placement = Placement(self.sequencer, hold_limit)
         self._readers = [
@@ -103,6 +108,7 @@ class Term:
 
     def add(self, jobs: list[Job]) -> None:
         jobs = [job for job in jobs if not job.is_lost]
+        self._priorities.sample(jobs)
         self.sequencer.add(jobs, list(map(self._name, jobs)))
         self._flush_soon()
 
@@ -167,7 +173,7 @@ class Term:
         for job, move in copies:
             self._primary.settler.move(job, move)
         primary = QueueRole.PRIMARY
-        ready = self._without_overlap(ready, now)
+        ready = self._without_suspects(self._without_overlap(ready, now))
         fresh = [job for job in ready if job.role is primary]
         self._primary.schedule(fresh)
         if len(fresh) < len(ready):
@@ -188,6 +194,24 @@ class Term:
             must_wait = job.sequence.name in names and now - job.arrived < self._hold_limit / 2
             (self._behind_overdue if must_wait else free).append(job)
         return free
+
+    def _without_suspects(self, ready: list[Job]) -> list[Job]:
+        if self._suspects is None:
+            return ready
+        free = []
+        for job in ready:
+            if self._suspects.is_just_back(job):
+                self._loop.call_later(HEAD_START, self._make_ready, job)
+            elif move := self._suspects.judge(job):
+                pool = self._primary if job.role is QueueRole.PRIMARY else self._secondary
+                pool.settler.move(job, move)
+            else:
+                free.append(job)
+        return free
+
+    def _make_ready(self, job: Job) -> None:
+        self.sequencer.ready.append(job)
+        self._flush_soon()
 
     def _review(self, now: float) -> None:
         self._reviewed_at, pool = now, self._primary
@@ -235,12 +259,13 @@ class Term:
     async def _look_for_missing(self, now: float) -> None:
         for reader in self._readers:
             await reader.look_for_missing(now)
-        deadline, consumer = self._clock.unix_ms() - RETRY_GRACE_MS, self._secondary.consumers[0]
+        deadline = self._clock.unix_ms() - RETRY_GRACE_MS
         if self._retries_due_ms >= deadline:
             return
-        ready, consumers = await self._session.count(consumer.queue)
-        if ready or not consumers:
-            return
+        for consumer in self._secondary.consumers:
+            ready, consumers = await self._session.count(consumer.queue)
+            if ready or not consumers:
+                return
         keys = self.sequencer.keys.values()
         dues = {key: (key.next_retry or key.retry) for key in keys}
         gone = [k for k in keys if k.retry and k.retry.due_ms < deadline and k.current is None]

@@ -79,9 +79,9 @@ class Sequencer:
             self.waiting += 1
 
     def carry(self, job: Job, move: Move) -> Move:
-        """The move to make of a key's current job. One to the secondary pool blocks the key."""
+        """The move to make of a key's current job. One that it comes back from blocks the key."""
         key = self._key_of(job)
-        if key is None or move.role is not QueueRole.SECONDARY:
+        if key is None or move.role not in (QueueRole.SECONDARY, QueueRole.SUSPECT):
             return move._replace(headers=move.headers._replace(position=None))
         if key.next_retry is None:  # or else this move is being tried again
             key.next_retry = Retry(
@@ -248,8 +248,10 @@ class Sequencer:
             self.stored[segment.queue] -= 1
         if key.next_retry and not key.retry:
             key.since_ms = self.now_ms
-        key.retry, key.next_retry, key.current_segment = key.next_retry, None, None
         self._change(key)
+        if key.retry or key.next_retry:  # or a crash in its next run would count against this one
+            key.held_until = key.changed_in
+        key.retry, key.next_retry, key.current_segment = key.next_retry, None, None
 
     def _confirm_stored(self, job: Job) -> bool:
         if (storing := self._storing.pop(job, None)) is None:
@@ -265,7 +267,7 @@ class Sequencer:
         return True
 
     def _advance(self, key: Sequence) -> None:
-        if key.current is not None:
+        if key.current is not None or key.held_until > self._confirmed:
             return
         if key.retry is not None:
             job, key.arrived_retry = key.arrived_retry, None

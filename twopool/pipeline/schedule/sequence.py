@@ -50,6 +50,7 @@ class Sequence:
     segments: tuple[Segment, ...] = ()
     storing: tuple[Storing, ...] = ()
     changed_in = 0  # the number of the record that has its last change
+    held_until = 0  # the number of a record that must be confirmed before it goes on
     since_ms = 0  # when its present wait for retries began
 
     def __init__(self, name: str, group: str | None) -> None:

@@ -50,6 +50,10 @@ class MemoryQueue:
         for subscription in list(self.subscriptions):
             subscription.end("its channel was cut")
 
+    def purge(self) -> None:
+        self._returned.clear()
+        self._fresh.clear()
+
     def add(self, stored: StoredMessage) -> None:
         ttl = min(float(self.spec.arguments.get(TTL, "inf")), float(stored.expiration or "inf"))
         self._fresh.append(Entry(stored, self._loop.time() + ttl / 1000))
