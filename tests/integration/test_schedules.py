@@ -63,7 +63,7 @@ def test_no_tick_is_missed_as_three_workers_are_killed_in_turn(write, client, sp
         time.sleep(2 - time.time() % 1 + into_a_tick)
         worker.kill()
     killed = time.time()
-    eventually(lambda: max(ticks()) > killed + 2)
+    eventually(lambda: max(ticks(), default=0) > killed + 2)
     assert workers[2].stop() == 0
     assert sorted(set(ticks())) == list(range(min(ticks()), max(ticks()) + 1))
     assert len(ticks()) - len(set(ticks())) <= 2  # one for each kill, at worst

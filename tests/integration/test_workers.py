@@ -65,6 +65,20 @@ async def test_an_open_breaker_shows_though_nothing_waits(client, write):
     assert table.splitlines()[1].split()[-2:] == ["emails", "-"]
 
 
+async def test_a_worker_that_is_between_two_consumers_is_not_taken_for_gone(client, monkeypatch):
+    app = shop(emails={})
+    Runs(app, "emails")
+    async with running(app), operator(app) as live:
+        await soon(lambda: client.consumers("shop.fleet:workers"))
+        count = live.session.count
+
+        async def in_the_gap(queue):
+            return (0, 0) if queue == "shop.emails.primary" else await count(queue)
+
+        monkeypatch.setattr(live.session, "count", in_the_gap)
+        assert (await read_status(live)).warnings == []
+
+
 async def lines(live, *wanted):
     """The notes and warnings of a status that has all of these texts."""
     async with asyncio.timeout(PATIENCE):

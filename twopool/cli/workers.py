@@ -12,7 +12,8 @@ from twopool.cli.table import show, table
 from twopool.clock import Clock
 from twopool.config import format_duration, load_config, load_settings
 from twopool.fleet.reports import WorkerReport
-from twopool.operate.notices import some, worker_name
+from twopool.operate.notices import some
+from twopool.operate.summaries import summarise_worker, worker_name
 from twopool.operate.workers import read_fleet
 
 _HEADINGS = ("Worker", "Version", "Up", "Busy", "Longest run", "Owns", "Open breakers", "Paused")
@@ -39,9 +40,8 @@ def command(config_path: Path | None, url: str | None, as_json: bool) -> None:
 
 def _row(worker: WorkerReport) -> list[str]:
     routes = worker.routes
-    busy = sum(sum(route.busy.values()) for route in routes.values())
-    slots = sum(sum(route.slots.values()) for route in routes.values())
-    runs = [(r.longest_run, name) for name, r in routes.items() if r.longest_run is not None]
+    summary = summarise_worker(worker)
+    longest = summary.longest_run
     breakers = [name for name, route in routes.items() if route.breaker_open]
     breakers += [f"{name} ({group})" for name, r in routes.items() for group in r.open_groups]
     paused = [
@@ -53,9 +53,9 @@ def _row(worker: WorkerReport) -> list[str]:
         worker_name(worker),
         worker.version,
         format_duration(max(Clock().unix_ms() - worker.started, 0) // 1000),
-        f"{busy}/{slots}",
-        f"{format_duration(max(runs)[0])} ({max(runs)[1]})" if runs else "-",
-        some(name for name, route in routes.items() if route.owner == "owner") or "-",
+        f"{summary.busy.total()}/{summary.slots.total()}",
+        f"{format_duration(longest[0])} ({longest[1]})" if longest else "-",
+        some(summary.owned) or "-",
         some(breakers) or "-",
         some(paused) or "-",
     ]

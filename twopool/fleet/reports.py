@@ -16,6 +16,7 @@ class RouteReport:
     slots: dict[str, int]
     busy: dict[str, int]
     longest_run: float | None = None
+    serving: list[str] = field(default_factory=list)  # pools that consume, or mean not to for now
     paused: list[str] = field(default_factory=list)  # pools, by an operator
     awaits_redis: bool = False  # it cannot tell which messages are cancelled
     owner: Literal["owner", "standby"] | None = None  # None if it has no owner to stand by for

@@ -1,16 +1,13 @@
 """The lines of `status` about pauses, and about what the workers report."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
 from twopool.config import format_duration
 from twopool.fleet.pauses import PauseRecord
-from twopool.fleet.reports import RouteReport, WorkerReport
+from twopool.operate.summaries import RouteSummary
 
 MOST_NAMED = 5
-
-_Parts = list[tuple[str, RouteReport]]  # each worker's name, and its part in one route
 
 
 class Notice(str):
@@ -32,37 +29,32 @@ def describe_pause(pause: PauseRecord, now_ms: int) -> str:
     return f"{pause} is paused {end} (by {pause.by}, {ago} ago)"
 
 
-def worker_name(worker: WorkerReport) -> str:
-    return f"{worker.host}:{worker.pid}"
-
-
-def warnings_from(workers: list[WorkerReport]) -> Iterator[Notice]:
-    for route, parts in _by_route(workers).items():
-        if names := [name for name, part in parts if part.breaker_open]:
-            where = f"on {len(names)} of {len(parts)} worker(s): {some(names)}"
+def warnings_from(routes: Mapping[str, RouteSummary]) -> Iterator[Notice]:
+    for route, summary in routes.items():
+        if names := summary.open_breakers:
+            where = f"on {len(names)} of {summary.workers} worker(s): {some(names)}"
             yield Notice(f"the breaker of route {route} is open {where}", route)
-        if groups := sorted({group for _, part in parts for group in part.open_groups}):
-            named = some(groups, max(part.open_group_count for _, part in parts))
+        if summary.open_groups:
+            named = some(summary.open_groups, summary.open_group_count)
             yield Notice(f"route {route} has open breakers for groups: {named}", route)
-        if names := [name for name, part in parts if part.awaits_redis]:
+        if summary.awaits_redis:
             text = "cannot reach Redis for its cancels, so its secondary pool waits"
-            yield Notice(f"route {route} {text} on {some(names)}: see the log there", route)
-        if all(part.owner == "standby" for _, part in parts):
-            yield Notice(f"route {route} has no owner: {len(parts)} worker(s) stand by", route)
+            yield Notice(f"route {route} {text}", route)
+        if summary.standby == summary.workers:
+            yield Notice(f"route {route} has no owner: {summary.standby} worker(s) stand by", route)
 
 
-def notes_from(workers: list[WorkerReport]) -> Iterator[Notice]:
-    for route, parts in _by_route(workers).items():
-        if owners := [name for name, part in parts if part.owner == "owner"]:
-            standby = sum(part.owner == "standby" for _, part in parts)
-            yield Notice(f"route {route} is owned by {some(owners)}; {standby} stand by", route)
-        if groups := sorted({group for _, part in parts for group in part.noisy_groups}):
-            named = some(groups, max(part.noisy_group_count for _, part in parts))
+def notes_from(routes: Mapping[str, RouteSummary]) -> Iterator[Notice]:
+    for route, summary in routes.items():
+        if summary.owners:
+            text = f"is owned by {some(summary.owners)}; {summary.standby} stand by"
+            yield Notice(f"route {route} {text}", route)
+        if summary.noisy_groups:
+            named = some(summary.noisy_groups, summary.noisy_group_count)
             yield Notice(f"route {route} has noisy groups: {named}", route)
-        if blocked := {key: age for _, part in parts for key, age in part.blocked_keys.items()}:
-            longest = sorted(blocked, key=blocked.__getitem__, reverse=True)
-            keys = (f"{key} for {format_duration(round(blocked[key]))}" for key in longest)
-            named = some(keys, max(part.blocked_key_count for _, part in parts))
+        if summary.blocked_keys:
+            keys = (f"{key} for {format_duration(round(age))}" for key, age in summary.blocked_keys)
+            named = some(keys, summary.blocked_key_count)
             yield Notice(f"route {route} has blocked keys: {named}", route)
 
 
@@ -72,11 +64,3 @@ def some(names: Iterable[str], total: int = 0) -> str:
     shown = every[:MOST_NAMED]
     rest = max(total, len(every)) - len(shown)
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
-
-
-def _by_route(workers: list[WorkerReport]) -> dict[str, _Parts]:
-    parts = defaultdict(list)
-    for worker in workers:
-        for route, part in worker.routes.items():
-            parts[route].append((worker_name(worker), part))
-    return parts

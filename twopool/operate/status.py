@@ -15,7 +15,8 @@ from twopool.headers import POOLS, QueueRole
 from twopool.operate.live import SWITCH_SECONDS, LiveNamespace
 from twopool.operate.notices import Notice, describe_pause, notes_from, warnings_from
 from twopool.operate.pauses import read_pauses
-from twopool.operate.workers import Fleet, read_fleet
+from twopool.operate.summaries import RouteSummary, summarise_routes
+from twopool.operate.workers import read_fleet
 from twopool.policy.ladder import LEVELS
 from twopool.topology import plan
 
@@ -77,12 +78,20 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
     def routes() -> dict[str, Queues]:
         return {route: {role: found[q] for role, q in own[route].items()} for route in own}
 
-    if doubted := [own[r][role] for r, qs in routes().items() for role in _deaf(r, qs, pauses)]:
+    def deaf(route: str, queues: Queues) -> list[QueueRole]:
+        return _deaf(route, queues, pauses, reported.get(route))
+
+    workers = fleet.workers if fleet else []
+    reported = summarise_routes(workers)
+    if doubted := [own[r][role] for r, queues in routes().items() for role in deaf(r, queues)]:
         await asyncio.sleep(SWITCH_SECONDS)
         found |= await _look_at_all(live, doubted, records)
 
-    workers, now = fleet.workers if fleet else [], Clock().unix_ms()
-    warnings = [*_route_warnings(routes(), pauses, fleet), *warnings_from(workers)]
+    warnings, now = list[Notice](), Clock().unix_ms()
+    for route, counted in routes().items():
+        is_unreported = fleet is not None and route not in reported
+        warnings += _route_warnings(route, counted, deaf(route, counted), is_unreported)
+    warnings += warnings_from(reported)
     if fleet and fleet.silent:
         warnings.append(Notice(f"{fleet.silent} worker(s) are connected, but did not answer"))
     if missing := sum(queue.ready is None for queue in found.values()):
@@ -106,7 +115,7 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
             route: total([queue for queue in queues if queue.endswith(QueueRole.SECONDARY)])
             for route, queues in aside.items()
         },
-        notes=[*(Notice(describe_pause(p, now), p.route) for p in pauses), *notes_from(workers)],
+        notes=[*(Notice(describe_pause(p, now), p.route) for p in pauses), *notes_from(reported)],
         ladder_is_held=any(found[level].consumers for level in levels),
         pauses=pauses,
         workers=workers,
@@ -136,12 +145,18 @@ async def _if_able(
     return None
 
 
-def _deaf(route: str, queues: Queues, pauses: list[PauseRecord]) -> list[QueueRole]:
-    def is_paused(role: QueueRole) -> bool:
+def _deaf(
+    route: str, queues: Queues, pauses: list[PauseRecord], reported: RouteSummary | None
+) -> list[QueueRole]:
+    """A worker that serves a pool has no consumer while it changes its prefetch, for example."""
+
+    def is_meant(role: QueueRole) -> bool:
         pool = QueueRole.SECONDARY if role is QueueRole.SUSPECT else role
+        if reported is not None and pool in reported.serving:
+            return True
         return any(each.group is None and each.covers(route, pool) for each in pauses)
 
-    return [r for r, queue in queues.items() if _lacks_consumer(r, queue) and not is_paused(r)]
+    return [r for r, queue in queues.items() if _lacks_consumer(r, queue) and not is_meant(r)]
 
 
 def _lacks_consumer(role: QueueRole, queue: QueueStatus) -> bool:
@@ -184,12 +199,10 @@ def _rate(record: Record, event: str) -> float | None:
 
 
 def _route_warnings(
-    routes: dict[str, Queues], pauses: list[PauseRecord], fleet: Fleet | None
+    route: str, queues: Queues, deaf: list[QueueRole], is_unreported: bool
 ) -> Iterator[Notice]:
-    reported = {route for worker in fleet.workers for route in worker.routes} if fleet else routes
-    for route, queues in routes.items():
-        if deaf := _deaf(route, queues, pauses):
-            yield Notice(f"route {route} has no consumer on: {', '.join(deaf)}", route)
-        if route not in reported and any(queues[pool].consumers for pool in POOLS):
-            text = "does not report, and may ignore pauses: see its log for what to grant"
-            yield Notice(f"route {route} has a consumer that {text}", route)
+    if deaf:
+        yield Notice(f"route {route} has no consumer on: {', '.join(deaf)}", route)
+    if is_unreported and any(queues[pool].consumers for pool in POOLS):
+        text = "does not report, and may ignore pauses: see its log for what to grant"
+        yield Notice(f"route {route} has a consumer that {text}", route)

@@ -96,10 +96,12 @@ class Reporting:
     def _route(self, pools: list[Pool], facts: dict[str, Any]) -> RouteReport:
         executions = [pool.execution for pool in pools]
         sent = [run.sent for e in executions for run in (*e.runs.values(), *e.overdue.values())]
+        active = [pool for pool in pools if Pause.STANDBY not in pool.pauses.reasons]
         return RouteReport(
             slots={p.spec.role: p.spec.slots for p in pools},
             busy={p.spec.role: min(len(p.execution.runs), p.spec.slots) for p in pools},
             longest_run=round(self._clock.monotonic() - min(sent), 3) if sent else None,
+            serving=[p.spec.role for p in active if p.is_attached],
             paused=[p.spec.role for p in pools if Pause.OPERATOR in p.pauses.reasons],
             awaits_redis=any(Pause.NO_CANCELS in pool.pauses.reasons for pool in pools),
             owner=None if facts["role"] == "shared" else facts["role"],

@@ -13,8 +13,8 @@ from twopool.console.formats import settings_of
 from twopool.console.visit import Visit, serve
 from twopool.errors import ConfigError
 from twopool.operate.history import ALL, Point
-from twopool.operate.notices import worker_name
 from twopool.operate.problems import Problem
+from twopool.operate.summaries import summarise_route
 from twopool.operate.waiting.ladder import Waiting
 
 TREND = 30  # readings in a route's small charts
@@ -68,7 +68,7 @@ async def overview(visit: Visit) -> Response:
 
 
 async def route(visit: Visit) -> Response:
-    name = visit.request.path_params["name"]
+    name, status = visit.request.path_params["name"], visit.state.monitor.status
     try:
         settings = visit.state.config.route(name)
     except ConfigError as fault:
@@ -81,29 +81,8 @@ async def route(visit: Visit) -> Response:
         route=settings,
         settings=sorted(settings_of(settings), key=lambda setting: not setting[2]),
         retries=_retries(settings.retry),
-        fleet=_fleet(visit, name),
+        fleet=summarise_route(status.workers if status else [], name),
     )
-
-
-def _fleet(visit: Visit, name: str) -> dict[str, object]:
-    """What the route's workers report of it, put together."""
-    status = visit.state.monitor.status
-    workers = [each for each in (status.workers if status else []) if name in each.routes]
-    parts = [each.routes[name] for each in workers]
-    blocked = {key: seconds for part in parts for key, seconds in part.blocked_keys.items()}
-    return {
-        "workers": len(workers),
-        "owners": [worker_name(each) for each in workers if each.routes[name].owner == "owner"],
-        "open_breakers": sum(part.breaker_open for part in parts),
-        "open_groups": sorted({group for part in parts for group in part.open_groups}),
-        "noisy_groups": sorted({group for part in parts for group in part.noisy_groups}),
-        # A worker names only a few. Workers may name the same ones, so this is the least there are.
-        "counts": {
-            count: max((getattr(part, count) for part in parts), default=0)
-            for count in ("open_group_count", "noisy_group_count", "blocked_key_count")
-        },
-        "blocked_keys": sorted(blocked.items(), key=lambda pair: -pair[1]),
-    }
 
 
 def _retries(schedule: Schedule) -> list[tuple[int, float, float]]:
