@@ -45,9 +45,12 @@ def figure(entry: Entry, metric: str) -> str:
 
 
 def _ratios(entry: Entry, standings: Standings) -> dict[str, str]:
-    """Against the best of each kind of rival, or else against the first row."""
+    """Against the best of each kind of rival, and against the first row if it has variants."""
     rivals = [best(standings, role, "rate") for role in ("peer", "client", "limit")]
-    names = [name for name in (*rivals, "released") if name in standings] or [*standings][:1]
+    names = [name for name in (*rivals, "released") if name in standings]
+    first, *others = standings
+    if not names or any(name.startswith(f"{first}+") for name in others):
+        names = list(dict.fromkeys([first, *names]))
     rate = median(entry, "rate")
     return {f"/ {name}": f"{rate / max(median(standings[name], 'rate'), 1):.2f}" for name in names}
 
