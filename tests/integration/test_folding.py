@@ -17,6 +17,7 @@ from tests.support import soon
 from tests.support.backlogs import declare, fill, finished, outcomes, sized
 from tests.support.commands import ROOT
 from tests.support.embedded import QUICK, Runs, parked, running, shop
+from tests.support.probes import Probe
 from twopool import App, Config, Park
 from twopool.fleet.memory import KEPT
 from twopool.pipeline.schedule import fold
@@ -40,17 +41,9 @@ def references(**settings):
     return shop(prices={"kind": "reference", **settings})
 
 
-def store_of(worker):
-    return worker.store
-
-
 def evict_records(redis_url):
     with Redis.from_url(redis_url) as admin:
         assert admin.delete(*admin.keys("*:reference:*"))
-
-
-def waiting(worker):
-    return worker.pools[0].consumers[0].held
 
 
 async def test_a_stream_over_ten_keys_runs_once_a_flush_and_after_each_last_copy(client):
@@ -74,14 +67,24 @@ async def test_a_stream_over_ten_keys_runs_once_a_flush_and_after_each_last_copy
 async def test_a_backlog_of_failed_references_takes_few_runs(client, request, fleet, stamps):
     if fleet > 1:
         request.getfixturevalue("shared_store")
-    apps, count = [references(retry={"first": "10m"}) for _ in range(fleet)], sized(6000, 100_000)
-    runs = [Runs(app, "prices") for app in apps]
+    prices, probe = ({"kind": "reference", "retry": retry} for retry in ({"first": "10m"}, QUICK))
+    apps, count = [shop(prices=prices, probe=probe) for _ in range(fleet)], sized(6000, 100_000)
+    runs, retries = [Runs(app, "prices") for app in apps], []
+
+    async def fail_once(message):
+        assert message.attempt > 1
+        retries.append(message.envelope.headers.stamp)
+
+    for app in apps:
+        app.handler("probe")(fail_once)
     async with AsyncExitStack() as stack:
         workers = [await stack.enter_async_context(running(app)) for app in apps]
-        clock = store_of(workers[0]).clock if stamps == "their own" else "gone"
+        await app.publish("probe", 1)
+        await finished(1, *workers)
+        clock = retries[0].partition(":")[0] if stamps == "their own" else "gone"
         failed = {"twopool-attempts": 1, "twopool-stamp": f"{clock}:1"}
         await fill(client, "prices", (n % 100 for n in range(count)), "secondary", headers=failed)
-        await finished(count, *workers)
+        await finished(1 + count, *workers)
     print(f"{sum(map(len, runs))} runs")
     assert sum(map(len, runs)) <= 1000
     assert {run.data for each in runs for run in each} == set(range(100))
@@ -191,7 +194,8 @@ async def test_past_the_cap_copies_run_early(client, monkeypatch, cap, value):
         await runs.reach(30)
         await fill(client, "prices", bodies)
         await finished(50, worker)
-        assert waiting(worker) == 10
+    await soon(lambda: client.count("shop.prices.primary") == 10)
+    assert len(runs) == 50
 
 
 async def test_a_copy_is_handed_back_before_the_ack_timeout_and_still_runs(
@@ -375,7 +379,10 @@ async def test_tickets_fetched_ahead_are_handed_back_when_the_handler_slows_down
     assert sorted(started) == list(range(1000))
 
 
-async def test_no_update_is_lost_when_redis_dies_and_returns(client, shared_store, redis_server):
+async def test_no_update_is_lost_when_redis_dies_and_returns(
+    client, shared_store, redis_server, caplog
+):
+    caplog.set_level("INFO", "twopool.dedup")
     app, source, copied = references(dedup={"window": "100ms"}), Counter(), Counter()
 
     @app.handler("prices")
@@ -389,11 +396,11 @@ async def test_no_update_is_lost_when_redis_dies_and_returns(client, shared_stor
         await app.publish_many("prices", range(20))
 
     async with running(app) as worker:
-        store = store_of(worker)
-        for event, clock in [(redis_server.kill, "process"), (redis_server.start, "redis")]:
+        for event, news in [(redis_server.kill, "is down"), (redis_server.start, "is back")]:
             await change_everything()
+            caplog.clear()
             event()
-            while not store.clock.startswith(clock):
+            while f"the dedup store {news}" not in caplog.text:
                 await change_everything()
             await soon(lambda: copied == source)
         await finished(source.total(), worker)
@@ -445,15 +452,15 @@ def test_memory_is_bounded_however_many_keys_there_are(url):
     assert report["peak_bytes"] < 200e6
 
 
-async def test_one_large_message_does_not_let_waiting_copies_fill_the_prefetch(client):
+async def test_one_large_message_does_not_let_waiting_copies_fill_the_prefetch(client, free_port):
     app = references(dedup=LONG)
-    runs = Runs(app, "prices")
-    async with running(app) as worker:
+    runs, probe = Runs(app, "prices"), Probe(free_port)
+    async with running(app, http=f"127.0.0.1:{free_port}"):
         await fill(client, "prices", range(200))
         await runs.reach(200)
-        await fill(client, "prices", range(100))
-        await soon(lambda: waiting(worker) == 100)
+        await fill(client, "prices", [*range(100), "behind the copies"])
+        await soon(lambda: any(run.data == "behind the copies" for run in runs))
         await fill(client, "prices", [b"x" * 8_000_000])
-        await soon(lambda: worker.pools[0].consumers[0].prefetch < 100)
+        await soon(lambda: probe.sum("prefetch", pool="primary") < 100)
         await fill(client, "prices", [*range(100, 200), "new"])
         await soon(lambda: any(run.body == b'"new"' for run in runs))
