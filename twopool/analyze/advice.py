@@ -5,12 +5,12 @@ import math
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-from twopool.analyze.replay import Result, replay
+from twopool.analyze.replay import Result, Traffic, replay
 from twopool.analyze.trace import Trace
 from twopool.config import Kind, Route, format_duration
 from twopool.errors import ConfigError
@@ -75,10 +75,11 @@ class Study(NamedTuple):
 
 class Adviser:
     def __init__(self, trace: Trace, question: Question) -> None:
-        self._trace = trace.first(MOST_REPLAYED)
+        self._route = trace.heading.route or "NAME"
         self._question = question
         self._kind = question.kind or Kind.REFERENCE
         self._cost = question.cost or 0
+        self._traffic = Traffic(trace.first(MOST_REPLAYED), self._cost)
         self._key = _key_to_write(trace, self._kind)
         self._count = min(len(trace), MOST_REPLAYED)
         is_whole = self._count == len(trace)
@@ -87,14 +88,19 @@ class Adviser:
         )
 
     def study(self, progress: Progress) -> Study:
-        settings, trials = self._settings() if self._count else [], []
+        settings = self._settings() if self._count else []
+        is_answerable = self._question.kind and self._question.cost is not None
+        allowed = self._allowed(settings) if is_answerable else []
+        trials: dict[str, Trial] = {}
+        advice = None
         with progress.bar("replaying", len(settings)) as advance:
             for trial in self._try_all(settings):
-                trials.append(trial)
+                trials[trial.setting.name] = trial
                 advance(1)
-        is_answerable = trials and self._question.kind and self._question.cost is not None
-        advice = self._advise(self._choose(trials)) if is_answerable else None
-        return Study(self._kind, self._count, trials, advice)
+                if trial.setting in allowed and all(each.name in trials for each in allowed):
+                    # The other settings are replayed meanwhile.
+                    advice = self._advise(self._choose([trials[each.name] for each in allowed]))
+        return Study(self._kind, self._count, [trials[each.name] for each in settings], advice)
 
     def _settings(self) -> list[Setting]:
         # A trace says little about a wait that is near its own length.
@@ -111,25 +117,32 @@ class Adviser:
         buffers = [_buffered("buffer", wait, _FOLDING_SIZE) for wait in waits]
         return [Setting("no waiting"), *windows, *buffers]
 
+    def _allowed(self, settings: list[Setting]) -> list[Setting]:
+        fitting = [setting for setting in settings if setting.batch == self._question.batch]
+        return [each for each in fitting if each.wait <= self._question.max_delay] or fitting[:1]
+
     def _try_all(self, settings: list[Setting]) -> Iterator[Trial]:
-        """A long trace is replayed on several cores."""
-        attempt = partial(self._try, slots=MOST_SLOTS)
-        processes = min(os.cpu_count() or 1, len(settings), _MOST_PROCESSES)
-        if self._count < _WORTH_PROCESSES or processes < 2:
-            yield from map(attempt, settings)
-            return
-        leave_ctrl_c_to_us = (signal.signal, (signal.SIGINT, signal.SIG_IGN))
-        with multiprocessing.get_context("spawn").Pool(processes, *leave_ctrl_c_to_us) as pool:
-            yield from pool.imap(attempt, settings)
+        """Buffers are tried a few at a time, shortest first, until one is always full."""
+        cores = min(os.cpu_count() or 1, len(settings), _MOST_PROCESSES)
+        at_once = cores if self._count >= _WORTH_PROCESSES else 1
+        buffers = [setting for setting in settings if setting.buffer]
+        with _mapping_on(at_once) as start:
+            started = start(self._try, buffers[:at_once])
+            others = start(self._try, [setting for setting in settings if not setting.buffer])
+            while buffers:
+                for trial in started:
+                    same = buffers if trial.result.always_full else buffers[:1]
+                    yield from (Trial(setting, trial.result) for setting in same)
+                    buffers = buffers[len(same) :]
+                started = start(self._try, buffers[:at_once])
+            yield from others
 
-    def _try(self, setting: Setting, slots: int) -> Trial:
+    def _try(self, setting: Setting, slots: int = MOST_SLOTS, tolerable: float = math.inf) -> Trial:
         route = Route(**self._table(setting, slots))
-        return Trial(setting, replay(self._trace, route, self._cost, setting.batch))
+        return Trial(setting, replay(self._traffic, route, setting.batch, tolerable))
 
-    def _choose(self, trials: list[Trial]) -> Trial:
-        """The shortest wait that does nearly as well as any that is allowed."""
-        fitting = [trial for trial in trials if trial.setting.batch == self._question.batch]
-        allowed = [t for t in fitting if t.setting.wait <= self._question.max_delay] or fitting[:1]
+    def _choose(self, allowed: list[Trial]) -> Trial:
+        """The shortest wait that does nearly as well as any."""
         least = min(self._busy_slots(trial) for trial in allowed)
         enough = max(least * _WORTHWHILE_FACTOR, least + _WORTHWHILE_SLOTS)
         good = [trial for trial in allowed if self._busy_slots(trial) <= enough]
@@ -140,16 +153,16 @@ class Adviser:
         slots = _round_up(self._busy_slots(ideal) * HEADROOM)
         tolerable = ideal.result.longest_delay + self._question.max_delay / 4
         while slots < ideal.result.most_slots:
-            result = self._try(ideal.setting, slots).result
+            result = self._try(ideal.setting, slots, tolerable).result
             if result.longest_delay <= tolerable and result.runs <= ideal.result.runs * 1.02:
                 ideal = ideal._replace(result=result)
                 break
             slots = _round_up(slots * 2)
-        route = self._trace.heading.route or "NAME"
         lines = [
             f"{key} = {_toml(value)}" for key, value in self._table(ideal.setting, slots).items()
         ]
-        return Advice(ideal, "\n".join([f"[routes.{route}]", *lines]), self._busy_slots(ideal))
+        toml = "\n".join([f"[routes.{self._route}]", *lines])
+        return Advice(ideal, toml, self._busy_slots(ideal))
 
     def _busy_slots(self, trial: Trial) -> float:
         return trial.result.runs * self._cost / self._seconds
@@ -168,6 +181,17 @@ class Adviser:
         if self._cost * 2 > Route().timeout:
             table["timeout"] = format_duration(self._cost * 2)
         return table
+
+
+@contextmanager
+def _mapping_on(processes: int) -> Iterator[Callable[..., Iterator[Trial]]]:
+    """`map`, or one that starts at once on several cores."""
+    if processes < 2:
+        yield map
+        return
+    leave_ctrl_c_to_us = (signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    with multiprocessing.get_context("spawn").Pool(processes, *leave_ctrl_c_to_us) as pool:
+        yield pool.imap
 
 
 def _buffered(family: str, wait: float, size: int) -> Setting:

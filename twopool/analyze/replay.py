@@ -4,14 +4,16 @@ Only what lies around the scheduler is simulated: the prefetch, the slots and th
 """
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice, repeat
 from types import SimpleNamespace
 from typing import Any
 
-from twopool.analyze.trace import NO_KEY
+from twopool.analyze.trace import NO_KEY, Trace
 from twopool.collector import collecting_every
 from twopool.config import Route
 from twopool.headers import QueueRole
@@ -19,6 +21,7 @@ from twopool.pipeline.demand import MOST_AHEAD
 from twopool.pipeline.job import Job, Run
 from twopool.pipeline.schedule import Scheduler
 from twopool.policy import dedup
+from twopool.policy.buffer import Trigger
 from twopool.policy.dedup import Claim, Record, Rules, micros
 from twopool.policy.prefetch import WORK_AHEAD
 from twopool.policy.throttle import Throttle
@@ -26,6 +29,8 @@ from twopool.policy.throttle import Throttle
 # All that happens within one step is handled together, as a worker handles one read of its socket.
 STEP = 0.001  # seconds, at most
 _NEAR = 1e-7  # times that differ by less do so through rounding
+_MANY_FLUSHES = 10
+_NO_SOURCE: Any = None
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Result:
     total_delay: float = 0  # seconds, from each message's arrival until its run began
     longest_delay: float = 0
     most_slots: int = 0
+    always_full: bool = False  # its buffer never waited out its time, so a longer one does the same
 
     @property
     def mean_delay(self) -> float:
@@ -47,12 +53,24 @@ class Result:
         return 1 - self.runs / self.messages if self.messages else 0
 
 
-def replay(
-    messages: Iterable[tuple[int, int, int]], route: Route, cost: float, batch: bool
-) -> Result:
-    """`messages` are a trace's rows, and `cost` is the seconds that one call takes."""
+class Traffic:
+    """A trace's messages, made ready once for all replays. `cost` is the seconds of one call."""
+
+    def __init__(self, trace: Trace, cost: float) -> None:
+        self.cost = cost
+        self.step = cost / math.ceil(cost / STEP) if cost else STEP
+        micros_a_step = self.step * 1e6
+        self.counts = Counter([round(time / micros_a_step) for time in trace.times])  # by step
+        # A key that comes once meets no copy, and it is far cheaper to replay without one.
+        copies = Counter(trace.keys)
+        self.keys = array("Q", [key if copies[key] > 1 else NO_KEY for key in trace.keys])
+        self.sizes = trace.sizes
+
+
+def replay(traffic: Traffic, route: Route, batch: bool, tolerable: float = math.inf) -> Result:
+    """It stops, with a result for part of the traffic, at a delay that is not `tolerable`."""
     with collecting_every(100_000):  # or the collector would walk each key's record over and over
-        return _Simulation(route, cost, batch).play(messages)
+        return _Simulation(traffic, route, batch).play(tolerable)
 
 
 @lru_cache(maxsize=4096)
@@ -61,13 +79,9 @@ def _delivery(size: int) -> Any:
     return SimpleNamespace(body=range(size), properties=b"")
 
 
-_NO_SOURCE: Any = None
-
-
 class _Traced(Job):
     """A row of a trace."""
 
-    key: int = NO_KEY
     total_sent: float = 0.0
     is_lost = can_expire = False
 
@@ -83,55 +97,56 @@ class _Traced(Job):
 class _Simulation:
     """One primary pool."""
 
-    def __init__(self, route: Route, cost: float, batch: bool) -> None:
+    def __init__(self, traffic: Traffic, route: Route, batch: bool) -> None:
         self._result = Result()
         self._now = 0.0
-        self._cost = cost
+        self._traffic = traffic
         self._folds = dedup.folds(route)
+        keys = traffic.keys if self._folds else repeat(NO_KEY)
+        self._unsent: Iterator[tuple[Any, Any]] = zip(
+            keys, map(_delivery, traffic.sizes), strict=False
+        )
         self._rules = Rules.of(route, secondary=False)
         self._records: defaultdict[bytes, Record] = defaultdict(Record)
         self._scheduler = Scheduler(QueueRole.PRIMARY, route.buffer, batch, Throttle(route))
-        self._step = cost / math.ceil(cost / STEP) if cost else STEP
         self._running: deque[tuple[float, list[Run]]] = deque()  # when they end, and the runs
         self._busy = 0
         self._slots = route.primary.concurrency
-        self._prefetch = _prefetch(route, cost, batch)
+        self._prefetch = _prefetch(route, traffic.cost, batch)
         self._held = 0
         self._next_event = math.inf
 
-    def play(self, messages: Iterable[tuple[int, int, int]]) -> Result:
-        step, micros_a_step = self._step, self._step * 1e6
-        jobs: list[_Traced] = []
-        current, primary = 0, QueueRole.PRIMARY
-        for sent, key, size in messages:
-            if (number := round(sent / micros_a_step)) != current:
-                self._deliver(jobs)
-                jobs, current = [], number
-            at = number * step
-            jobs.append(_Traced(_delivery(size), _NO_SOURCE, primary, at, key=key, total_sent=at))
-        self._deliver(jobs)
+    def play(self, tolerable: float) -> Result:
+        result, step = self._result, self._traffic.step
+        for number, count in self._traffic.counts.items():
+            self._deliver(count, number * step)
+            if result.longest_delay > tolerable:
+                return result
+        flushes = self._scheduler.flushes
+        filled = flushes[Trigger.SIZE] + flushes[Trigger.BYTES]
+        if filled == flushes.total() >= _MANY_FLUSHES:
+            result.always_full = True
+            self._scheduler.flush(Trigger.STOP)  # the traffic after the trace would fill it too
+            self._dispatch()
         while self._next_event < math.inf:
             self._pass_time()
-        return self._result
+        return result
 
-    def _deliver(self, jobs: list[_Traced]) -> None:
+    def _deliver(self, count: int, sent: float) -> None:
         """These were sent together. Those that find the prefetch full wait, and cannot fold."""
-        self._result.messages += len(jobs)
-        start = 0
-        while start < len(jobs):
-            sent = jobs[start].arrived
+        self._result.messages += count
+        while count:
             while self._next_event < sent - _NEAR or not self._room():
                 self._pass_time()
-            self._now = max(self._now, sent)
-            self._end_runs()
-            taken: list[Any] = jobs[start : start + self._room()]
-            if self._folds:
-                now = micros(self._now)
-                for job in taken:
-                    job.claim = Claim(job.key, now) if job.key != NO_KEY else None
-            start += len(taken)
-            self._held += len(taken)
-            self._scheduler.add(taken, self._now)
+            self._move_to(sent)
+            at, role = micros(self._now), QueueRole.PRIMARY
+            jobs: list[Job] = [
+                _Traced(delivery, _NO_SOURCE, role, sent, None, None if key == NO_KEY else Claim(key, at), total_sent=sent)
+                for key, delivery in islice(self._unsent, min(count, self._room()))
+            ]
+            count -= len(jobs)
+            self._held += len(jobs)
+            self._scheduler.add(jobs, self._now)
             self._dispatch()
 
     def _room(self) -> int:
@@ -139,13 +154,13 @@ class _Simulation:
         return max(room, self._next_event == math.inf)
 
     def _pass_time(self) -> None:
-        on_the_step = math.ceil(self._next_event / self._step - _NEAR) * self._step
-        self._now = max(self._now, self._next_event, on_the_step)
-        self._end_runs()
+        step = self._traffic.step
+        self._move_to(max(self._next_event, math.ceil(self._next_event / step - _NEAR) * step))
         self._dispatch()
 
-    def _end_runs(self) -> None:
-        now, records, rules = self._now, self._records, self._rules
+    def _move_to(self, time: float) -> None:
+        now = self._now = max(self._now, time)
+        records, rules = self._records, self._rules
         while self._running and self._running[0][0] <= now + _NEAR:
             runs, at = self._running.popleft()[1], micros(now)
             self._busy -= len(runs)
@@ -159,9 +174,8 @@ class _Simulation:
     def _dispatch(self) -> None:
         scheduler, now = self._scheduler, self._now
         while scheduler.ready and (runs := scheduler.take(self._slots - self._busy, now)):
-            if self._folds:
+            if self._folds and (claims := scheduler.claim(runs)):
                 at, records, rules = micros(now), self._records, self._rules
-                claims = scheduler.claim(runs)
                 verdicts = [records[c.key].begin(c, c.arrived, rules, at) for c in claims]
                 runs = scheduler.decide(runs, verdicts, now)
             self._start(runs)
@@ -173,13 +187,19 @@ class _Simulation:
         if not runs:
             return
         result, now = self._result, self._now
-        self._running.append((now + self._cost, runs))
+        self._running.append((now + self._traffic.cost, runs))
         self._busy += len(runs)
         result.runs += len(runs)
         result.most_slots = max(result.most_slots, self._busy)
-        jobs: list[Any] = [job for run in runs for job in run.jobs]
-        result.total_delay += sum([now * job.copies - job.total_sent for job in jobs])
-        result.longest_delay = max(result.longest_delay, now - min([j.arrived for j in jobs]))
+        delay, first = 0.0, now
+        job: Any
+        for run in runs:
+            for job in run.jobs:
+                delay += now * job.copies - job.total_sent
+                if job.arrived < first:
+                    first = job.arrived
+        result.total_delay += delay
+        result.longest_delay = max(result.longest_delay, now - first)
 
 
 def _prefetch(route: Route, cost: float, batch: bool) -> int:

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
 
@@ -20,6 +21,7 @@ LONGEST_SECONDS = 86_400
 NO_KEY = 0  # the key could not be read, so the message never folds
 
 _LONGEST_LINE = 65_536
+_LINES_AT_ONCE = 1000
 
 
 class Heading(BaseModel):
@@ -69,13 +71,12 @@ class Trace:
         self.sizes.append(size)
 
 
-_ROW = TypeAdapter(
-    tuple[
-        Annotated[int, Field(ge=0)],
-        Annotated[str, Field(pattern=r"^[0-9a-fA-F]{1,16}$")] | None,
-        Annotated[int, Field(ge=0, lt=2**32)],
-    ]
-)
+_Row = tuple[
+    Annotated[int, Field(ge=0)],
+    Annotated[str, Field(pattern=r"^[0-9a-fA-F]{1,16}$")] | None,
+    Annotated[int, Field(ge=0, lt=2**32)],
+]
+_ROWS = TypeAdapter(list[_Row], config=ConfigDict(cache_strings=False))
 
 
 def save(trace: Trace, path: Path) -> None:
@@ -90,35 +91,60 @@ def save(trace: Trace, path: Path) -> None:
 def load(path: Path) -> Trace:
     try:
         with path.open("rb") as file:
-            return _read(_lines(file))
+            return _read(file)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), b""), start=1):
-        if text := line.removeprefix(codecs.BOM_UTF8).strip():
-            yield number, text
-
-
-def _read(lines: Iterator[tuple[int, bytes]]) -> Trace:
-    trace = Trace(_heading(next(lines, (1, b""))[1]))
-    expected, latest, end = trace.heading.messages, 0, trace.heading.seconds * 1e6 + 1
-    for number, line in lines:
+def _read(file: BinaryIO) -> Trace:
+    lines = iter(partial(file.readline, _LONGEST_LINE), b"")
+    filled = ((n, text) for n, line in enumerate(lines, start=1) if (text := _text(line)))
+    number, first = next(filled, (1, b""))
+    trace = Trace(_heading(first))
+    while some := list(islice(lines, _LINES_AT_ONCE)):
         try:
-            time, key, size = _ROW.validate_json(line)
-        except ValidationError:
-            raise ValueError(f'line {number} should be [microseconds, "hash", bytes]') from None
-        if not latest <= time <= end:
-            raise ValueError(f"line {number}: its time is out of order, or past the trace's end")
-        if len(trace) == expected:
-            raise ValueError(f"line {number}: the first line says {expected:,} messages in all")
-        trace.add(latest := time, int(key, 16) if key else NO_KEY, size)
-    if len(trace) < expected:
-        raise ValueError(f"it is cut short: {len(trace):,} of {expected:,} messages")
+            _add_rows(trace, list(filter(bytes.strip, some)))
+        except ValueError:
+            _add_singly(trace, some, number + 1)
+        number += len(some)
+    if len(trace) < trace.heading.messages:
+        raise ValueError(f"it is cut short: {len(trace):,} of {trace.heading.messages:,} messages")
     return trace
+
+
+def _text(line: bytes) -> bytes:
+    return line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _add_singly(trace: Trace, lines: list[bytes], first_number: int) -> None:
+    """Slowly, to name the line that is at fault."""
+    for number, line in enumerate(lines, first_number):
+        try:
+            if text := _text(line):
+                _add_rows(trace, [text])
+        except ValueError as error:
+            raise ValueError(f"line {number}{error}") from None
+
+
+def _add_rows(trace: Trace, lines: list[bytes]) -> None:
+    """All or none."""
+    try:
+        rows = _ROWS.validate_json(b"[%b]" % b",".join(lines))
+    except ValidationError:
+        rows = []
+    if len(rows) != len(lines):
+        raise ValueError(' should be [microseconds, "hash", bytes]')
+    times, keys, sizes = zip(*rows, strict=True)
+    in_order = [*trace.times[-1:], *times, trace.heading.seconds * 1e6 + 1]
+    if in_order != sorted(in_order):
+        raise ValueError(": its time is out of order, or past the trace's end")
+    if len(trace) + len(rows) > trace.heading.messages:
+        raise ValueError(f": the first line says {trace.heading.messages:,} messages in all")
+    trace.times.extend(times)
+    trace.keys.extend([int(key, 16) if key else NO_KEY for key in keys])
+    trace.sizes.extend(sizes)
 
 
 def _heading(line: bytes) -> Heading:
