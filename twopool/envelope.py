@@ -5,20 +5,25 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, level_header, number
+from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, level_header, number, read_number
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
-from twopool.wire.properties import PERSISTENT, Properties, any_expiration
+from twopool.wire.properties import PERSISTENT, Properties, any_expiration, assemble, cut
 from twopool.wire.tables import Entry, Malformed
 
 # The broker adds its own headers at each hop, and a consumer must still be able to read them.
 ROOM = frames.room_for_properties() - 8192
 
+# Messages that travel together have the same headers, which are then read and written only once.
+_RECENT = 32
+
 _HISTORY = {b"x-death", b"x-delivery-count", b"x-acquired-count"}
 _HISTORY_PREFIXES = (b"x-first-death-", b"x-last-death-", LEVEL_PREFIX)
+_PERSISTENT = {"delivery_mode": PERSISTENT}
+_SET = tables.write(1)
 _ANY_NOTE = re.compile(rb"twopool-(?!sent|group)").search
 
 
@@ -54,31 +59,31 @@ class Envelope:
     def open(cls, delivery: Delivery, primary_queue: str | None = None) -> Self:
         """Given the route's `primary_queue`, also undo what being moved out of it changed."""
         try:
-            properties = Properties.parse(delivery.properties)
+            fields, raw_table = cut(delivery.properties)
+            table = _read_table(raw_table, delivery.address, primary_queue)
         except Malformed:
-            properties = Properties()
-        noted, history = _take_headers(properties)
-        envelope = cls(properties, delivery.body, *Headers.read(noted))
-        if delivery.redelivered:
-            envelope.returns = number(tables.read(history.get(b"x-delivery-count", b"V"))) or 1
-        if envelope.headers.packed is not None:
-            envelope._unpack(envelope.headers.packed)
-        if envelope.headers.routing_key is None:
-            envelope._note_origin(delivery, _death(history, primary_queue))
+            fields, table = {}, _read_table(b"", delivery.address, primary_queue)
+        own, headers, invalid, returns, demotion = table
+        returns = returns if delivery.redelivered else 0
+        properties = Properties(fields, [*own])
+        envelope = cls(properties, delivery.body, headers, [*invalid], returns, None, demotion)
+        if headers.packed is not None:
+            envelope._unpack(headers.packed)
         envelope._note_what_must_move()
         return envelope
 
     def seal(self, headers: Headers, levels: tuple[int, ...] = ()) -> tuple[bytes, bytes]:
         """The properties and body of a copy that carries these headers through these levels."""
-        marks = list(map(_mark, levels))
-        fields = self.properties.fields | {"delivery_mode": PERSISTENT}
-        sealed = Properties(fields, self.properties.headers + headers.entries() + marks).encode()
+        fields, own = self.properties.fields | _PERSISTENT, self.properties.headers
+        sealed = assemble(
+            fields, (tables.join(own) if own else b"") + _write_table(headers, levels)
+        )
         if len(sealed) <= ROOM:
             return sealed, self.body
         # With no room for more headers, the properties travel at the front of the body.
         packed = self.properties.encode()
-        noted = headers._replace(packed=len(packed)).entries()
-        return Properties(fields, noted + marks).encode(), packed + self.body
+        noted = _write_table(headers._replace(packed=len(packed)), levels)
+        return assemble(fields, noted), packed + self.body
 
     def _unpack(self, size: int) -> None:
         self.headers = self.headers._replace(packed=None)
@@ -86,19 +91,7 @@ class Envelope:
             with suppress(Malformed):
                 self.properties = Properties.parse(self.body[:size])
                 self.body = self.body[size:]
-                _take_headers(self.properties)
-
-    def _note_origin(self, delivery: Delivery, death: dict[str, Any]) -> None:
-        exchange, key = delivery.exchange, delivery.routing_key
-        match death:
-            case {"exchange": str(exchange), "routing-keys": [str() | bytes() as first, *_]}:
-                key = first if isinstance(first, str) else tables.text(first)
-        self.headers = self.headers._replace(exchange=exchange, routing_key=key)
-        match death:
-            case {"reason": "expired", "time": datetime() as at, "original-expiration": str(ttl)}:
-                self.headers = self.headers._replace(expiration=ttl)
-                # The broker's time is cut to whole seconds.
-                self.demotion = Demotion(int(at.timestamp() + 1) * 1000, number(ttl) or 0)
+                self.properties.headers = _sort(self.properties.headers)[0]
 
     def _note_what_must_move(self) -> None:
         """On a copy, `user_id` would be refused, `expiration` would fire and `CC` would fan out."""
@@ -108,7 +101,7 @@ class Envelope:
         if "expiration" in fields:
             self.headers = self.headers._replace(expiration=tables.text(fields.pop("expiration")))
             self.ttl_ms = number(self.headers.expiration)
-        for entry in [entry for entry in entries if entry[0] == b"CC"]:
+        for entry in entries and [entry for entry in entries if entry[0] == b"CC"]:
             entries.remove(entry)
             self.headers = self.headers._replace(cc=json.dumps(tables.read(entry[1]), default=repr))
 
@@ -129,24 +122,61 @@ class Envelope:
         return sent
 
 
-@cache
-def _mark(level: int) -> Entry:
-    return level_header(level).encode(), tables.write(1)
+class _Table(NamedTuple):
+    """What a delivery's headers say."""
+
+    own: tuple[Entry, ...]  # the producer's
+    headers: Headers
+    invalid: tuple[str, ...]
+    returns: int  # if it is redelivered
+    demotion: Demotion | None
 
 
-def _take_headers(properties: Properties) -> tuple[list[Entry], dict[bytes, bytes]]:
-    """Remove twopool's headers, and the record of past hops that would mislead on a copy."""
-    noted, history, kept = [], {}, []
-    for entry in properties.headers:
+@lru_cache(maxsize=_RECENT)
+def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table:
+    own, noted, history = _sort(tables.split(raw))
+    (headers, invalid), demotion = Headers.read(noted), None
+    if headers.routing_key is None:
+        headers, demotion = _with_origin(headers, address, _death(history, primary_queue))
+    count = history.get(b"x-delivery-count")
+    return _Table(
+        tuple(own), headers, tuple(invalid), (count and read_number(count)) or 1, demotion
+    )
+
+
+@lru_cache(maxsize=_RECENT)
+def _write_table(headers: Headers, levels: tuple[int, ...]) -> bytes:
+    marks = [(level_header(level).encode(), _SET) for level in levels]
+    return tables.join(headers.entries() + marks)
+
+
+def _sort(entries: list[Entry]) -> tuple[list[Entry], list[Entry], dict[bytes, bytes]]:
+    """The producer's headers, twopool's, and the record of past hops, which a copy must lose."""
+    own, noted, history = [], [], {}
+    for entry in entries:
         name = entry[0]
         if name in HEADERS:
             noted.append(entry)
         elif name in _HISTORY or name.startswith(_HISTORY_PREFIXES):
             history[name] = entry[1]
         else:
-            kept.append(entry)
-    properties.headers = kept
-    return noted, history
+            own.append(entry)
+    return own, noted, history
+
+
+def _with_origin(
+    headers: Headers, address: bytes, death: dict[str, Any]
+) -> tuple[Headers, Demotion | None]:
+    exchange, key = frames.read_address(address)
+    match death:
+        case {"exchange": str(exchange), "routing-keys": [str() | bytes() as first, *_]}:
+            key = first if isinstance(first, str) else tables.text(first)
+    headers = headers._replace(exchange=exchange, routing_key=key)
+    match death:
+        case {"reason": "expired", "time": datetime() as at, "original-expiration": str(ttl)}:
+            at_ms = int(at.timestamp() + 1) * 1000  # the broker's time is cut to whole seconds
+            return headers._replace(expiration=ttl), Demotion(at_ms, number(ttl) or 0)
+    return headers, None
 
 
 def _death(history: dict[bytes, bytes], queue: str | None) -> dict[str, Any]:

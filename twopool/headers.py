@@ -128,7 +128,7 @@ def number(value: object) -> int | None:
     return max(whole, 0) if whole <= LARGEST_NUMBER else None
 
 
-def _read_number(raw: bytes) -> int | None:
+def read_number(raw: bytes) -> int | None:
     if raw[:1] == b"l" and (own := int.from_bytes(raw[1:])) <= LARGEST_NUMBER:
         return own  # as twopool writes them
     return number(tables.read(raw))
@@ -145,7 +145,7 @@ def _read_text(raw: bytes) -> str | None:
 _write = lru_cache(maxsize=256)(tables.write)
 
 _FIELDS = {
-    header_name(name).encode(): (index, _read_number if int in get_args(kind) else _read_text)
+    header_name(name).encode(): (index, read_number if int in get_args(kind) else _read_text)
     for index, (name, kind) in enumerate(Headers.__annotations__.items())
 }
 HEADERS = frozenset(_FIELDS)

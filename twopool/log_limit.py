@@ -46,10 +46,11 @@ class LogLimit:
         if kind not in self._seen and len(self._seen) >= self._most_kinds:
             self._untold["other kinds"] += 1
             return False
-        self._seen[kind] += 1
-        if self._seen[kind] > self._shown:
-            self._untold[kind] += 1
-        return self._seen[kind] <= self._shown
+        if self._seen[kind] < self._shown:
+            self._seen[kind] += 1
+            return True
+        self._untold[kind] += 1
+        return False
 
     def flush(self) -> None:
         """Log the counts. A kind is news again unless it is still being counted."""

@@ -20,7 +20,7 @@ from twopool.errors import (
 )
 from twopool.log_limit import LogLimit
 from twopool.wire import frames
-from twopool.wire.frames import Closed, Delivery
+from twopool.wire.frames import Closed
 
 PAUSE = 0.2  # before a nacked message is sent again, or a lost connection replaced
 TICK = 0.1
@@ -130,8 +130,8 @@ class SendQueue:
         self._blocked = reason is not None
 
     def _returned(self, message: Outgoing) -> None:
-        to = Delivery(0, False, message.address, b"", b"")
-        text = f"exchange {to.exchange!r} has no queue for {to.routing_key!r}"
+        exchange, key = frames.read_address(message.address)
+        text = f"exchange {exchange!r} has no queue for {key!r}"
         _fail(message, Unroutable(f"{text}: {_CHECK_THE_ROUTE}"))
 
     def _nacked(self, confirms: Confirms, message: Outgoing) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from twopool.bodies.decode import Decoder, decode_json
@@ -17,6 +16,8 @@ from twopool.policy.retry import Failure
 from twopool.wire.frames import Delivery
 
 log = logging.getLogger("twopool.worker")
+
+_VERDICTS = (Retry, Park, InvalidBody)
 
 Messages = list[Message[Any]]
 AsyncFunction = Callable[[Any], Awaitable[object]]
@@ -77,19 +78,17 @@ class Call:
         if is_void:
             drop_tracebacks(error)
             return None
-        if error is None and not self._batch and messages[0].failure is None:
-            return None
         errors = {i: each.failure for i, each in enumerate(messages) if each.failure is not None}
-        failures = {index: tuple(Failure.of(each)) for index, each in errors.items()}
-        if error is not None and len(errors) < len(messages):
+        failures = {i: tuple(Failure.of(each)) for i, each in errors.items()} if errors else {}
+        if error is not None and (company := len(messages) - len(errors)):
             error = unwrap_group(error)
-            shared = tuple(Failure.of(error)._replace(company=len(messages) - len(errors)))
-            failures = dict.fromkeys(range(len(messages)), shared) | failures
-            errors = dict.fromkeys(failures, error) | errors
+            shared = tuple(Failure.of(error, company))
+            for index in range(len(messages)):
+                if index not in errors:
+                    errors[index], failures[index] = error, shared
         for index, each in errors.items():
-            with suppress(Exception):  # the user's log filters may raise
-                self._log(messages[index], each, failures[index][0])
-        for each in {id(each): each for each in errors.values()}.values():
+            self._log(messages[index], each, failures[index][0])
+        for each in errors.values():
             drop_tracebacks(each)
         return failures or None
 
@@ -97,11 +96,13 @@ class Call:
         self._errors.flush()
 
     def _log(self, message: Message[Any], error: BaseException, text: object) -> None:
-        is_error = not isinstance(error, Retry | Park | InvalidBody)
-        if is_error and self._errors.is_news(kind_of(error)):
-            log.error("%s failed", self._route, exc_info=error, extra=self._about(message))
-        elif log.isEnabledFor(logging.DEBUG):
-            log.debug("%s raised %r", self._route, text, extra=self._about(message))
+        try:
+            if not isinstance(error, _VERDICTS) and self._errors.is_news(kind_of(error)):
+                log.error("%s failed", self._route, exc_info=error, extra=self._about(message))
+            elif log.isEnabledFor(logging.DEBUG):
+                log.debug("%s raised %r", self._route, text, extra=self._about(message))
+        except Exception:  # the user's log filters may raise
+            pass
 
     def _about(self, message: Message[Any]) -> dict[str, object]:
         return {**self._extra, **about(message)}
@@ -137,7 +138,7 @@ class KeyCall(Call):
 
 def drop_tracebacks(error: BaseException | None) -> None:
     """They often lead back to the error, and such a cycle keeps every local variable alive."""
-    pending: list[BaseException | None] = [] if error is None else [error, *leaves(error)]
+    pending = [error, *leaves(error)] if isinstance(error, BaseExceptionGroup) else [error]
     while pending:
         if (each := pending.pop()) is not None and each.__traceback__ is not None:
             BaseException.with_traceback(each, None)

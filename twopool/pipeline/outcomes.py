@@ -9,6 +9,7 @@ from twopool.pipeline.job import Job, Run
 from twopool.pipeline.settle import Settler
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import moves, retry
+from twopool.policy.dedup import Stamp
 from twopool.policy.retry import Failure
 from twopool.policy.throttle import Breaker
 
@@ -70,8 +71,7 @@ class Outcomes:
                 if again and (job not in failures or job.is_lost):
                     self._rerun(job, was_forgotten)
                 elif job in failures:
-                    text = None if stamp is None else str(stamp)
-                    self._fail(job, failures[job]._replace(forgiven=run.is_forgiven, stamp=text))
+                    self._fail(job, failures[job], run.is_forgiven, stamp)
                 else:
                     succeeded.append(job)
         self._settler.succeeded(succeeded)
@@ -91,7 +91,11 @@ class Outcomes:
         else:
             self._settler.move(job, moves.rerun(job.headers, self._role))
 
-    def _fail(self, job: Job, failure: Failure) -> None:
+    def _fail(self, job: Job, failure: Failure, is_forgiven: bool, stamp: Stamp | None) -> None:
+        if is_forgiven or stamp is not None:
+            failure = failure._replace(
+                forgiven=is_forgiven, stamp=None if stamp is None else str(stamp)
+            )
         now, chance = self._clock.unix_ms(), random.random()
         move = retry.after_failure(job.headers, failure, self._schedule, now, chance)
         self._settler.move(job, move)

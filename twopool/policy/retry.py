@@ -25,14 +25,15 @@ class Failure(NamedTuple):
     stamp: str | None = None  # for its retry, on a route that folds
 
     @classmethod
-    def of(cls, error: BaseException) -> Self:
-        text = moves.shorten(describe(error))
+    def of(cls, error: BaseException, company: int = 1) -> Self:
+        reason, counted, after = None, True, None
         if isinstance(error, Retry):
-            after = None if error.after is None else float(error.after)
-            return cls(text, counted=bool(error.count), after=after)
-        if isinstance(error, Park):
-            return cls(text, Reason.REJECTED.value)
-        return cls(text, Reason.INVALID.value if isinstance(error, InvalidBody) else None)
+            counted, after = bool(error.count), None if error.after is None else float(error.after)
+        elif isinstance(error, Park):
+            reason = Reason.REJECTED.value
+        elif isinstance(error, InvalidBody):
+            reason = Reason.INVALID.value
+        return cls(moves.shorten(describe(error)), reason, counted, after, False, company)
 
     @classmethod
     def timeout(cls, seconds: float) -> Self:
@@ -87,6 +88,8 @@ def after_failure(
 def describe(error: BaseException) -> str:
     if isinstance(error, Retry) and error.__cause__ is not None:
         error = error.__cause__
+    if not isinstance(error, BaseExceptionGroup):
+        return _describe_one(error)
     return "; ".join(dict.fromkeys(map(_describe_one, leaves(error))))
 
 

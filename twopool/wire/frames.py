@@ -46,11 +46,11 @@ class Delivery(Struct, eq=False, gc=False):
 
     @property
     def exchange(self) -> str:
-        return text(self.address[1 : 1 + self.address[0]])
+        return read_address(self.address)[0]
 
     @property
     def routing_key(self) -> str:
-        return text(self.address[2 + self.address[0] :])
+        return read_address(self.address)[1]
 
 
 class Confirm(NamedTuple):
@@ -215,6 +215,11 @@ def _signal(method: int | None, arguments: bytes) -> Signal | None:
 @lru_cache(maxsize=4096)
 def address(exchange: str, key: str) -> bytes:
     return short_string(raw_text(exchange)) + short_string(raw_text(key))
+
+
+@lru_cache(maxsize=4096)
+def read_address(raw: bytes) -> tuple[str, str]:
+    return text(raw[1 : 1 + raw[0]]), text(raw[2 + raw[0] :])
 
 
 def room_for_properties(frame_max: int = FRAME_MAX) -> int:

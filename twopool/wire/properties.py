@@ -57,7 +57,23 @@ class Properties:
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         """From the flags and property list of a content header."""
-        fields, table, at = {}, b"", 2
+        fields, table = cut(raw)
+        return cls(fields, tables.split(table))
+
+    def encode(self) -> bytes:
+        return assemble(self.fields, tables.join(self.headers))
+
+    def read_fields(self) -> dict[str, Any]:
+        return {name: _read(name, raw) for name, raw in self.fields.items()}
+
+    def read_headers(self) -> dict[str, Any]:
+        return {tables.text(name): tables.read(value) for name, value in self.headers}
+
+
+def cut(raw: bytes) -> tuple[dict[str, bytes], bytes]:
+    """The fields, and the table of headers unread."""
+    fields, table, at = {}, b"", 2
+    try:
         for name, width in _present(raw[:2]):
             if name == "headers":
                 start = at + 4
@@ -65,27 +81,23 @@ class Properties:
                 table = raw[start:at]
             else:
                 start = at if width else at + 1
-                at = start + (width or int.from_bytes(raw[at:start]))
+                at = start + (width or raw[at])
                 fields[name] = raw[start:at]
-        if at > len(raw):
-            raise Malformed("the properties are cut short")
-        return cls(fields, tables.split(table))
+    except IndexError:
+        at += 1
+    if at > len(raw):
+        raise Malformed("the properties are cut short")
+    return fields, table
 
-    def encode(self) -> bytes:
-        fields = self.fields
-        parts = [_flags(*fields, "headers") if self.headers else _flags(*fields)]
-        for name, width in _present(parts[0]):
-            if name == "headers":
-                parts.append(tables.long_string(tables.join(self.headers)))
-            else:
-                parts.append(fields[name] if width else tables.short_string(fields[name]))
-        return b"".join(parts)
 
-    def read_fields(self) -> dict[str, Any]:
-        return {name: _read(name, raw) for name, raw in self.fields.items()}
-
-    def read_headers(self) -> dict[str, Any]:
-        return {tables.text(name): tables.read(value) for name, value in self.headers}
+def assemble(fields: dict[str, bytes], table: bytes) -> bytes:
+    parts = [_flags(*fields, "headers") if table else _flags(*fields)]
+    for name, width in _present(parts[0]):
+        if name == "headers":
+            parts.append(tables.long_string(table))
+        else:
+            parts.append(fields[name] if width else tables.short_string(fields[name]))
+    return b"".join(parts)
 
 
 def _read(name: str, raw: bytes) -> Any:
