@@ -170,7 +170,10 @@ class Session(Admin, Protocol):
 class Broker(Protocol):
     """Where sessions and senders come from: RabbitMQ, or the harness's stand-in."""
 
-    def session(self, name: str, *, patient: bool = False) -> Session:
-        """A patient one waits for a lost broker to return. Any other raises `Unavailable`."""
+    def session(self, name: str, *, patient: bool = False, gathers: bool = False) -> Session:
+        """A patient one waits for a lost broker to return. Any other raises `Unavailable`.
+
+        One that `gathers` may hold deliveries back for a moment, to pass on more at once.
+        """
 
     def sender(self, name: str, timeout: float | None = None) -> Sender: ...

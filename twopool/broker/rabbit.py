@@ -15,8 +15,8 @@ class Rabbit:
 
     urls: Sequence[URL] = field(repr=False)
 
-    def session(self, name: str, *, patient: bool = False) -> RabbitSession:
-        return RabbitSession(self.urls, name, patient=patient)
+    def session(self, name: str, *, patient: bool = False, gathers: bool = False) -> RabbitSession:
+        return RabbitSession(self.urls, name, patient=patient, gathers=gathers)
 
     def sender(self, name: str, timeout: float | None = None) -> RabbitSender:
         return RabbitSender(self.session(name), timeout)

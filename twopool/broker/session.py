@@ -23,14 +23,18 @@ from twopool.errors import AccessRefused, Rejected, Unavailable
 class RabbitSession:
     """A `patient` one waits for a lost broker to return. Any other raises `Unavailable`.
 
-    Both raise `AccessRefused`, which waiting does not mend.
+    Both raise `AccessRefused`, which waiting does not mend. One that `gathers` takes a
+    stream of deliveries in fewer reads, and each a few milliseconds later.
     """
 
-    def __init__(self, urls: Sequence[URL], name: str, *, patient: bool = False) -> None:
+    def __init__(
+        self, urls: Sequence[URL], name: str, *, patient: bool = False, gathers: bool = False
+    ) -> None:
         self.reconnects = 0
         self._urls = deque(urls)
         self._name = name
         self._patient = patient
+        self._gathers = gathers
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._locks: dict[str, RabbitLock] = {}
@@ -74,6 +78,7 @@ class RabbitSession:
             if self._connection is not None:
                 self.reconnects += 1
                 log.info("reconnected to %s (%s)", describe(connection.url), self._name)
+            connection.transport.may_gather = self._gathers
             return connection
         # Else one node that stays down would keep a patient session trying an old password.
         refused = (any if self._patient else all)(isinstance(f, AccessRefused) for f in faults)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from aiormq.abc import AbstractChannel
 
-from twopool.broker.ack_writer import AckWriter
+from twopool.broker.ack_writer import DEEP, AckWriter
 from twopool.broker.connection import Connection, never_called
 from twopool.broker.inbox import Inbox
 from twopool.config import format_duration
@@ -128,6 +128,8 @@ class RabbitSubscription:
             if self._writer.waiting:
                 self._inbox.forget(self._writer.waiting)
             self._inbox.add(deliveries)
+            if self._prefetch >= DEEP:
+                self._connection.transport.gather()
             if self._inbox.spooled:
                 self._spooled_at = self._loop.time()
 

@@ -7,7 +7,7 @@ header values. So deliveries, returns and confirms never reach it. All other fra
 import asyncio
 import math
 import time
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from aiormq.connection import TransportFactory
 from yarl import URL
@@ -18,6 +18,10 @@ from twopool.wire.frames import Blocked, Closed, Delivery, Signal
 from twopool.wire.tables import Malformed
 
 CATCH_UP = 1  # seconds to read what piled up in the socket, and to find its end if it has one
+
+# A busy ladder lets messages out a few at a time, and a worker handles a hundred almost as cheaply.
+GATHER = 0.01  # seconds
+SMALL_READ = 32 << 10  # bytes
 
 
 class Listener(Protocol):
@@ -35,12 +39,14 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
     def __init__(self) -> None:
         self.listeners: dict[int, Listener] = {}
         self.closed: Closed | None = None
+        self.may_gather = False
         self.longest_gap = math.inf  # between reads, while heartbeats flow
         self._read_at = self._before_gap = self._gap_ended = -math.inf
         self._splitter = frames.Splitter()
         self._socket: asyncio.WriteTransport | None = None
         self._client = asyncio.Protocol()
         self._client_fed = 0.0
+        self._last_read = 0  # bytes
 
     @property
     def heard_at(self) -> float:
@@ -67,6 +73,18 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
         if self._socket is not None and not self._socket.is_closing():
             self._socket.write(data)
 
+    def gather(self) -> None:
+        """After a small read, let what comes next pile up in the socket for a moment."""
+        socket = cast(asyncio.Transport, self._socket)
+        is_worthwhile = self.may_gather and self._last_read < SMALL_READ
+        if is_worthwhile and not socket.is_closing() and socket.is_reading():
+            socket.pause_reading()
+            asyncio.get_running_loop().call_later(GATHER, self._read_on, socket)
+
+    def _read_on(self, socket: asyncio.Transport) -> None:
+        if self.closed is None and not socket.is_closing():
+            socket.resume_reading()
+
     def abort(self, cause: str) -> None:
         self._end(Closed(0, cause))
         if self._socket is not None:
@@ -76,7 +94,7 @@ class MessageTransport(TransportFactory, asyncio.Protocol):
         now = time.monotonic()
         if now - self._read_at > self.longest_gap:
             self._before_gap, self._gap_ended = self._read_at, now
-        self._read_at = now
+        self._read_at, self._last_read = now, len(data)
         try:
             lifted = self._splitter.feed(data)
         except Malformed as error:

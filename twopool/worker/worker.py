@@ -60,7 +60,8 @@ class Worker:
         self.routes: dict[str, RoutePools] = {}
         self.pools: list[Pool] = []
         self.sessions: dict[QueueRole, Session] = {
-            pool: broker.session(pool, patient=True) for pool in options.pools
+            pool: broker.session(pool, patient=True, gathers=pool is QueueRole.SECONDARY)
+            for pool in options.pools
         }
         store_url = settings.dedup_url.get_secret_value() if settings.dedup_url else None
         self.store = open_store(store_url, clock)

@@ -22,7 +22,9 @@ class MemoryBroker:
         self.loop = loop
         self.clock = clock
 
-    def session(self, name: str, *, patient: bool = False) -> "MemorySession":
+    def session(
+        self, name: str, *, patient: bool = False, gathers: bool = False
+    ) -> "MemorySession":
         if asyncio.get_running_loop() is not self.loop:
             raise ConfigError("the harness runs this app's worker: do not also call app.run()")
         return MemorySession(self)
