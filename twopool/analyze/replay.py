@@ -141,7 +141,15 @@ class _Simulation:
             self._move_to(sent)
             at, role = micros(self._now), QueueRole.PRIMARY
             jobs: list[Job] = [
-                _Traced(delivery, _NO_SOURCE, role, sent, None, None if key == NO_KEY else Claim(key, at), total_sent=sent)
+                _Traced(
+                    delivery,
+                    _NO_SOURCE,
+                    role,
+                    sent,
+                    None,
+                    None if key == NO_KEY else Claim(key, at),
+                    total_sent=sent,
+                )
                 for key, delivery in islice(self._unsent, min(count, self._room()))
             ]
             count -= len(jobs)

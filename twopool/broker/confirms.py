@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Protocol
 
+from msgspec import Struct
 from yarl import URL
 
 from twopool.broker.transport import MessageTransport
@@ -25,8 +27,7 @@ class Outcome(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-@dataclass(slots=True)
-class Outgoing:
+class Outgoing(Struct, eq=False):
     """A message, and how far it has come."""
 
     address: bytes
@@ -112,8 +113,7 @@ class Confirms:
     def on_signal(self, signal: Signal) -> None:
         match signal:
             case Confirm(number, multiple, taken):
-                for each in self._up_to(number) if multiple else [number]:
-                    self._confirm(each, taken)
+                self._confirm(self._up_to(number) if multiple else [number], taken)
                 if not self._unconfirmed:
                     self._returned.clear()
                     if self._retired:
@@ -129,23 +129,18 @@ class Confirms:
         self._on.room()
 
     def _up_to(self, last: int) -> list[int]:
-        numbers = []
-        for number in self._unconfirmed:
-            if number > last:
-                break
-            numbers.append(number)
-        return numbers
+        return list(takewhile(last.__ge__, self._unconfirmed))
 
-    def _confirm(self, number: int, taken: bool) -> None:
-        message = self._unconfirmed.pop(number, None)
-        if message is None:
-            return
-        self._bytes -= len(message.body) + len(message.properties)
-        if message.future.done():
-            return
-        if not taken:
-            self._on.nacked(self, message)
-        elif self._returned and number <= self._returned.get(message.address, 0):
-            self._on.returned(message)
-        else:
-            message.future.set_result(None)
+    def _confirm(self, numbers: list[int], taken: bool) -> None:
+        for number in numbers:
+            if (message := self._unconfirmed.pop(number, None)) is None:
+                continue
+            self._bytes -= len(message.body) + len(message.properties)
+            if message.future.done():
+                continue
+            if not taken:
+                self._on.nacked(self, message)
+            elif self._returned and number <= self._returned.get(message.address, 0):
+                self._on.returned(message)
+            else:
+                message.future.set_result(None)

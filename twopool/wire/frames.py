@@ -237,6 +237,9 @@ def publish(channel: int, to: bytes, properties: bytes, body: bytes, frame_max: 
     header = _CONTENT_HEADER.pack(_HEADER, channel, 12 + len(properties), 60, 0, len(body))
     parts = [_publish_method(channel, to), header, properties, _END]
     step = frame_max - _OVERHEAD
+    if 0 < len(body) <= step:
+        parts += (_FRAME.pack(_BODY, channel, len(body)), body, _END)
+        return b"".join(parts)
     for start in range(0, len(body), step):
         part = body[start : start + step]
         parts += (_FRAME.pack(_BODY, channel, len(part)), part, _END)
