@@ -190,7 +190,7 @@ BACKLOGS = [
         "How late a 1 s delay ends, as another route schedules 300,000 messages for 5 s later",
         partial(waits.punctuality, count=300_000),
         (),
-        (TWOPOOL,),
+        (TWOPOOL, BARE.plus("same-ladder", module="bare_due", pools=("route00", "route01"))),
         _slow(routes=2, work_seconds=0),
     ),
 ]
