@@ -4,8 +4,9 @@ A reference is covered only by a success that began after its stamp, so the last
 lost. A payload is covered by any success, for a window. `fleet/dedup.lua` mirrors `Record`.
 """
 
-from dataclasses import dataclass, field
 from typing import NamedTuple, Self
+
+from msgspec import Struct, field
 
 from twopool.config import Kind, Route
 
@@ -49,8 +50,7 @@ class Stamp(NamedTuple):
         return cls(clock, int(at)) if name == clock and at.isdecimal() and len(at) < 19 else None
 
 
-@dataclass(slots=True)
-class Claim:
+class Claim(Struct, gc=False):
     """What a copy needs: a successful run of its key that begins after its stamp."""
 
     key: bytes
@@ -103,8 +103,7 @@ class Ending(NamedTuple):
 UNKNOWN_ENDING = Ending(Stamp("none", 0), None)
 
 
-@dataclass(slots=True)
-class Record:
+class Record(Struct, gc=False):
     """What a store keeps for one key."""
 
     runs: int = 0
