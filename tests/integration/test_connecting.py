@@ -12,10 +12,12 @@ import trustme
 from tests.support import soon
 from tests.support.embedded import QUICK, Runs, running, shop
 from twopool import AccessRefused, Publisher, Rejected, Unavailable
+from twopool.broker.ack_writer import DEEP
 from twopool.broker.port import Queue
 from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
 from twopool.devbroker.node import Tls, throwaway_node
+from twopool.wire.properties import NO_PROPERTIES
 
 PASSWORD = "a#b@c/d%e"
 LOGIN = f"ann:{quote(PASSWORD, safe='')}"
@@ -135,3 +137,22 @@ async def test_connecting_needs_none_of_the_threads_that_handlers_may_fill(secur
             assert await session.has_exchange("amq.topic")
     finally:
         done.set()
+
+
+@pytest.mark.parametrize(
+    "url", ["amqp://{login}@{plain}/", "amqps://{login}@{tls}/?cafile={ca}/right.pem"]
+)
+async def test_a_session_that_gathers_reads_on_after_each_lot(secure, url):
+    broker, got = Rabbit(parse_urls(url.format(login=LOGIN, **secure))), []
+    sender = broker.sender("test")
+    async with broker.session("test", gathers=True) as session:
+        await session.declare(Queue("trickle", {}))
+        subscription = await session.subscribe("trickle", got.extend)
+        await subscription.set_prefetch(DEEP)
+        for count in range(1, 4):
+            await sender.send("", "trickle", NO_PROPERTIES, b"%d" % count)
+            await soon(lambda count=count: len(got) == count)
+            subscription.ack(got[-1].tag)
+        await subscription.close()
+    await sender.close()
+    assert [each.body for each in got] == [b"1", b"2", b"3"]

@@ -140,6 +140,22 @@ def test_several_processes_give_the_same_report_as_one(monkeypatch):
     assert analyze(traffic("bursty"), *options) == alone
 
 
+def test_a_buffer_that_always_fills_is_no_slower_for_a_longer_wait(monkeypatch):
+    monkeypatch.setattr(advice, "_FOLDING_SIZE", 7)
+    report = analyze([(time, 1 + time) for time in range(0, 12_000, 10)], "--kind", "reference")
+    buffers = [each for each in report["settings"] if each["setting"].startswith("buffer")]
+    assert len(buffers) > 2
+    assert {(each["runs"], round(each["longest_delay"], 3)) for each in buffers} == {(1200, 0.06)}
+
+
+def test_a_fault_deep_in_a_trace_is_named_by_its_line():
+    analyze([(time, 1) for time in range(2500)], "--kind", "counter")
+    trace = Path("trace.jsonl")
+    trace.write_text(trace.read_text().replace("[2000000,", "\n[5,"))
+    refused = twopool("analyze", "--from", "trace.jsonl")
+    assert "line 2003: its time is out of order" in refused.stderr
+
+
 def test_a_long_trace_is_counted_whole_and_replayed_in_part(monkeypatch):
     monkeypatch.setattr(advice, "MOST_REPLAYED", 100)
     report = analyze(traffic("steady"), "--kind", "counter", "--cost", "1s")

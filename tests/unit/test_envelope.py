@@ -118,6 +118,19 @@ def test_malformed_properties_and_invalid_headers_never_raise(raw, body):
     assert round_trip(envelope)[1].body == envelope.body
 
 
+def test_messages_with_the_same_headers_share_nothing_that_can_change():
+    own = tables.entries_of({"CC": ["audit"], "tenant": 7, "twopool-due": "soon"})
+    raw = Properties({}, own).encode()
+    first = Envelope.open(delivery(raw))
+    first.properties.headers.clear()
+    first.invalid_headers.clear()
+    second = Envelope.open(delivery(raw))
+    assert second.sent_headers() == {"CC": ["audit"], "tenant": 7}
+    assert (second.invalid_headers, second.returns) == (["due"], 0)
+    elsewhere = Envelope.open(delivery(raw, redelivered=True, to=("shop", "emails")))
+    assert (elsewhere.headers.routing_key, elsewhere.returns) == ("emails", 1)
+
+
 def test_a_header_nested_without_end_stays_bytes():
     value = b"V"
     for _ in range(5000):

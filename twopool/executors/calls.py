@@ -138,6 +138,7 @@ class KeyCall(Call):
 
 def drop_tracebacks(error: BaseException | None) -> None:
     """They often lead back to the error, and such a cycle keeps every local variable alive."""
+    pending: list[BaseException | None]
     pending = [error, *leaves(error)] if isinstance(error, BaseExceptionGroup) else [error]
     while pending:
         if (each := pending.pop()) is not None and each.__traceback__ is not None:
