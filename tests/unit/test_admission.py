@@ -41,7 +41,8 @@ def test_an_expiration_becomes_a_deadline():
 
 def test_an_expiration_counts_from_when_the_producer_says_that_it_was_sent():
     assert arrive(headers={"sent": NOW - 600}, ttl_ms=700).expires == NOW + 100
-    assert arrive(headers={"sent": NOW + 600}, ttl_ms=700).expires == NOW + 700
+    for wrong in (NOW + 600, NOW - 5000):
+        assert arrive(headers={"sent": wrong}, ttl_ms=700).expires == NOW + 700
 
 
 @pytest.mark.parametrize("demote_after", [None, 5, 9])

@@ -55,7 +55,9 @@ def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | N
 
     if envelope.ttl_ms is not None:
         # Only a producer can say how long it was queued. A `timestamp` may be an event's time.
-        deadline = min(headers.sent or now_ms, now_ms) + envelope.ttl_ms
+        # The broker has delivered it, so a time that would have expired it is a slow clock's.
+        queued = now_ms - (headers.sent or now_ms)
+        deadline = now_ms + envelope.ttl_ms - (queued if 0 < queued < envelope.ttl_ms else 0)
     elif envelope.demotion is not None:
         at_ms, own_ttl_ms = envelope.demotion
         left = 0 if demote_after is None else own_ttl_ms - round(demote_after * 1000)
