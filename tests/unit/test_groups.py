@@ -63,6 +63,29 @@ def test_noisy_groups_share_the_time_and_a_small_flood_does_not_wait_for_big_one
         assert max(used.values()) < 1.3 * min(used.values())
 
 
+@pytest.mark.parametrize(("customers", "takes"), [(20, 0.1), (100, 3)])
+def test_a_quiet_group_does_not_wait_behind_a_backlog_that_many_groups_share(customers, takes):
+    with Harness(webhooks(group=BY_CUSTOMER)) as harness:
+        backlog = [{"customer": n % customers, "takes": takes} for n in range(1500)]
+        harness.publish_many("hooks", backlog)
+        harness.advance(4)
+        send(harness, "quiet")
+        harness.advance(0.2)
+        assert runs_of(harness, "quiet")
+
+
+def test_a_crowd_of_noisy_groups_leaves_only_the_slots_that_quiet_ones_use():
+    with Harness(webhooks(group=BY_CUSTOMER)) as harness:
+        harness.publish_many("hooks", [{"customer": n % 12, "takes": 0.2} for n in range(720)])
+        harness.advance(3)
+        assert most_at_once([run for run in harness.runs if run.at > 1 and run.ended]) == 15
+        for tick in range(30):
+            for n in range(3):
+                send(harness, f"quiet{tick}-{n}", takes=0.05)
+            assert tick < 10 or all(runs_of(harness, f"quiet{tick}-{n}") for n in range(3))
+            harness.advance(0.1)
+
+
 def test_with_no_key_the_producer_names_the_group_and_a_message_with_none_is_not_limited():
     with Harness(webhooks(group={"concurrency": 2})) as harness:
         harness.publish_many("hooks", [{"takes": 1}] * 6, group="a")

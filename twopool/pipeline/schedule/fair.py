@@ -17,6 +17,8 @@ INSTANT = 0.0001  # and a backlog of these is run sooner than it could be moved
 PATIENCE = {True: 0.5, False: 0.01}  # before a backlog is moved: of instant runs, of others
 PROBES = 3  # runs that a stopped group keeps, to try its downstream with
 MOST_PROBING = 1000  # groups
+FEW = 8  # noisy groups; more are a crowd, which may be all of the route's traffic
+JAM, JAM_FOR = 32, 0.25  # so many runs of quiet groups that have waited so long are a jam
 MOST_NEW = 1000  # groups, after which the idle ones are forgotten without waiting for a half-life
 STOPPED_FOR = 60  # seconds past its probe's time, for which an idle group is known to be stopped
 
@@ -51,15 +53,17 @@ class Group:
 class FairQueue(ReadyQueue):
     """Noisy groups together leave a quarter of the slots free. Each message with no group is quiet.
 
+    A crowd of noisy groups leaves only what the quiet ones use, and one slot more. Or else a route
+    that is busy for all its groups would lose a quarter of its slots, and never catch up.
+
     `most` is how many runs one group may have at once. On a limited route, instant runs still
     make a slow backlog.
     """
 
     def __init__(self, slots: int, most: int | None, is_limited: bool) -> None:
-        reserve = -(-slots // 4) if slots > 1 else 0
+        self._reserve = -(-slots // 4) if slots > 1 else 0
         self._slots = slots
-        self._noisy_slots = slots - reserve
-        self._quiet_runs = max(reserve // 2, 1)  # at once, before a group is noisy
+        self._quiet_runs = max(self._reserve // 2, 1)  # at once, before a group is noisy
         self._most = most or math.inf
         self._is_limited = is_limited
         self._groups: dict[str | None, Group] = {}
@@ -68,7 +72,8 @@ class FairQueue(ReadyQueue):
         self._blocked: list[tuple[float, int, Group]] = []
         self._long: dict[Group, None] = {}  # they may hold more than they should
         self._paused: Collection[str] = ()
-        self._stopped = self._count = 0
+        self._stopped = self._count = self._running = 0
+        self._quiet_peak = 0.0  # the most runs that quiet groups have lately had at once
         self._order = itertools.count()
         self._now = self._decayed_at = 0.0
         self._review_at = math.inf
@@ -144,13 +149,18 @@ class FairQueue(ReadyQueue):
                     quiet.append(group)
                 else:
                     group.waits = _NOWHERE
+        if runs and self._noisy:
+            running = self._running + len(runs) - sum(group.running for group in self._noisy)
+            self._quiet_peak = max(self._quiet_peak, running)
         if self._noisy and len(runs) < count:
             runs += self._take_noisy(count - len(runs), now)
         self._count -= len(runs)
+        self._running += len(runs)
         return runs
 
     def finished(self, runs: list[Run]) -> None:
         groups = self._groups
+        self._running -= len(runs)
         for run in runs:
             if run.group is not None:
                 group = groups[run.group]
@@ -193,6 +203,7 @@ class FairQueue(ReadyQueue):
                 self._place(group)
         if now - self._decayed_at >= HALF_LIFE or len(self._groups) > self._most_groups:
             self._decay(0.5 ** ((now - self._decayed_at) / HALF_LIFE))
+            self._clear_jam(now)
             self._decayed_at = now
             self._most_groups = len(self._groups) * 5 // 4 + MOST_NEW  # or each take would walk all
 
@@ -264,9 +275,30 @@ class FairQueue(ReadyQueue):
             del self._noisy[group]
             group.waits = _NOWHERE
 
+    def _clear_jam(self, now: float) -> None:
+        """Many groups can fill the pool together, each with too little to count as noisy."""
+        late = [
+            group
+            for group in self._quiet
+            if group.runs and group.runs[0].jobs[0].arrived < now - JAM_FOR
+            if self._is_limited or not group.is_under(BRIEF)
+        ]
+        if sum(len(group.runs) for group in late) >= JAM:
+            for group in late:
+                if len(group.runs) > 1 and group.name is not None:
+                    group.backlog_until, group.waits = now + BACKLOG_FOR, _AS_NOISY
+                    self._noisy[group] = self._long[group] = None
+            self._quiet = deque(group for group in self._quiet if group.waits is _AS_QUIET)
+
+    def _noisy_room(self) -> int:
+        reserve = self._reserve
+        if len(self._noisy) > FEW:
+            reserve = min(reserve, round(self._quiet_peak) + 1)
+        return self._slots - reserve - sum(g.running for g in self._noisy if not g.is_under(BRIEF))
+
     def _take_noisy(self, count: int, now: float) -> list[Run]:
         """Whoever runs least goes next, so that each gets an even share of the slots' time."""
-        free = self._noisy_slots - sum(g.running for g in self._noisy if not g.is_under(BRIEF))
+        free = self._noisy_room()
         waiting = [g for g in self._noisy if g.runs and g.blocked_until <= now]
         line = [(group.running, group.seconds, n, group) for n, group in enumerate(waiting)]
         heapq.heapify(line)
@@ -314,6 +346,7 @@ class FairQueue(ReadyQueue):
         return moved
 
     def _decay(self, factor: float) -> None:
+        self._quiet_peak *= factor
         for name, group in list(self._groups.items()):
             group.seconds *= factor
             group.count *= factor
