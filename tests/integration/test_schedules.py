@@ -48,6 +48,13 @@ def gaps(times):
     return {after - before for before, after in pairwise(times)}
 
 
+async def later_ticks(runs):
+    """By their times and not their number, since a slow turn sends several at once."""
+    now = time.time()
+    await soon(lambda: max(seconds(runs)) > now + 1)
+    await soon(lambda: gaps(sorted(set(seconds(runs)))) == {1})
+
+
 def test_no_tick_is_missed_as_three_workers_are_killed_in_turn(write, client, spawn, tmp_path):
     write("twopool.toml", FILE)
     write("handlers.py", HANDLERS)
@@ -88,24 +95,26 @@ async def test_a_connection_lost_in_mid_turn_repeats_no_tick(client, monkeypatch
     async with running(app) as worker:
         await runs.reach(1)
         monkeypatch.setattr(Turn, "add", die)
-        await soon(lambda: len(set(seconds(runs))) >= 4)
+        await soon(lambda: worker.sessions["secondary"].reconnects)
+        await later_ticks(runs)
         assert worker.sessions["secondary"].reconnects == 1
     firsts = seconds([run for run in runs if not run.redelivered])
     assert len(set(firsts)) == len(firsts)
     assert gaps(sorted(set(seconds(runs)))) == {1}
-    assert client.count("shop.fleet:schedules") == 1
+    await soon(lambda: client.count("shop.fleet:schedules") == 1)
 
 
 async def test_workers_on_two_versions_send_each_time_of_either_once(client):
     (old, old_runs), (new, new_runs) = ticking(2), ticking(3)
     async with running(old) as first, running(new) as second_worker, running(new) as third:
         begin = int(time.time()) + 1
-        await soon(lambda: max(seconds(old_runs, new_runs), default=0) >= begin + 7)
+        wanted = [at for at in range(begin, begin + 6) if at % 2 == 0 or at % 3 == 0]
+        await soon(lambda: set(wanted) <= set(seconds(old_runs, new_runs)))
+        await soon(lambda: max(seconds(old_runs, new_runs)) >= begin + 7)
     ticks = seconds(old_runs, new_runs)
-    wanted = [at for at in range(begin, begin + 6) if at % 2 == 0 or at % 3 == 0]
     assert [at for at in ticks if begin <= at < begin + 6] == wanted
     sent = [health.read(w).series["ticks often"][0] for w in (first, second_worker, third)]
-    assert sum(sent) == len(ticks) + client.count("shop.reports.secondary")
+    await soon(lambda: sum(sent) == len(ticks) + client.count("shop.reports.secondary"))
 
 
 @pytest.mark.parametrize("in_mid_turn", [False, True])
@@ -127,8 +136,8 @@ async def test_a_deleted_record_is_made_again_and_no_tick_is_lost_or_repeated(
         else:
             await soon(lambda: not client.consumers("shop.fleet:schedules"))
             client.delete_queue("shop.fleet:schedules")
-        await runs.reach(5)
-    assert Turn.add is add
+        await soon(lambda: Turn.add is add)
+        await later_ticks(runs)
     assert gaps(seconds(runs)) == {1}
 
 
