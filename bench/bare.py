@@ -19,6 +19,7 @@ _FRAME_MAX = 131072
 _BODY_MAX = _FRAME_MAX - _HEAD.size - 1
 _WRITE_BYTES = 256_000
 _UNCONFIRMED = 5000
+_PAGE = 4000
 
 
 @dataclass(frozen=True)
@@ -114,18 +115,50 @@ class BareClient:
         """Acknowledges messages of one frame unread. Yields the total, and the latest frames."""
         self._call(Basic.Qos(prefetch_count=prefetch))
         self._send(Basic.Consume(queue=queue))
+        before = 0
+        for total, frames in self._deliveries():
+            if total > before:
+                self._send(Basic.Ack(delivery_tag=total, multiple=True))
+            before = total
+            yield total, frames
+
+    def look(self, queue: str, count: int) -> None:
+        """Takes so many messages of one frame, unread, and hands them back by closing."""
+        for start in range(0, count, _PAGE):
+            size = min(_PAGE, count - start)
+            self._call(Basic.Qos(prefetch_count=size))
+            self._send(Basic.Consume(queue=queue, consumer_tag=f"{start:09}"))
+            next(total for total, _ in self._deliveries() if total == size)
+            self._call(Basic.Cancel(consumer_tag=f"{start:09}"))
+        self._call(Channel.Close(reply_code=200, class_id=0, method_id=0))
+
+    def move(self, queue: str, count: int, copy: bytes, sender: "BareClient") -> None:
+        """For each message, unread, it sends `copy`, and acknowledges once that is confirmed."""
+        self._call(Basic.Qos(prefetch_count=_PAGE))
+        self._send(Basic.Consume(queue=queue, consumer_tag="move"))
+        sent = acked = 0
+        for total, _ in self._deliveries():
+            sender.publish(copy * (total - sent), total - sent)
+            sent = total
+            sender.await_confirms(leave=0 if sent == count else _PAGE // 4)
+            if sender._confirmed >= min(acked + _PAGE // 2, count):
+                acked = sender._confirmed
+                self._send(Basic.Ack(delivery_tag=acked, multiple=True))
+            if sent == count:
+                break
+        self._call(Basic.Cancel(consumer_tag="move"))  # which flushes the acknowledgements
+
+    def _deliveries(self) -> Iterator[tuple[int, bytes]]:
         pending, total = b"", 0
         while received := self._reader.read1(1 << 20):
             pending += received
-            before, start = total, 0
+            start = 0
             while start + _HEAD.size <= len(pending):
                 kind, _, size = _HEAD.unpack_from(pending, start)
                 if start + _HEAD.size + size >= len(pending):
                     break
                 start += _HEAD.size + size + 1
                 total += kind == _BODY_FRAME
-            if total > before:
-                self._send(Basic.Ack(delivery_tag=total, multiple=True))
             yield total, pending[:start]
             pending = pending[start:]
 

@@ -5,18 +5,18 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 
-from bench.bare import Sample
+from bench.bare import BareClient, Sample
 from bench.results import Figures
 from bench.trial import Trial, TrialError
 from twopool.envelope import Envelope
 from twopool.headers import Headers, QueueRole
 from twopool.policy import ladder
-from twopool.topology.names import Names
+from twopool.topology.names import Names, Target
 from twopool.wire.properties import Properties
 
 ROUTE, NAMES = "orders", Names("bench")
@@ -35,46 +35,71 @@ def command(trial: Trial, line: str, count: int = 100_000, removes: float = 0) -
     run(trial, "declare")
     run(trial, line)  # on no messages, so that its code is compiled
     trial.client.fill(_failed_messages(count, is_waiting))
-    seconds, cpu, memory = run(trial, line)
+    is_bare = trial.entrant.role == "limit"
+    seconds, cpu, memory = _bare(trial, queue, count, removes) if is_bare else run(trial, line)
     trial.expect("its consumers to go", lambda: not trial.client.inspect(queue)[1])
     if (left := trial.client.inspect(queue)[0]) != count - round(count * removes):
         raise TrialError(f"it left {left} of {count} messages")
-    return {
-        "rate": count / seconds,
-        "cpu": 1e6 * cpu / count,
-        "messages": count,
-        "memory": memory / 1e6,
-    }
+    figures = {"rate": count / seconds, "cpu": 1e6 * cpu / count, "messages": count}
+    return figures if is_bare else figures | {"memory": memory / 1e6}
+
+
+def _bare(trial: Trial, queue: str, count: int, removes: float) -> tuple[float, float, int]:
+    """The broker's share of the work alone: no process starts, and nothing is decoded."""
+    url, began, cpu = trial.job.url, time.monotonic(), time.process_time()
+    with closing(BareClient(url)) as reader, closing(BareClient(url)) as sender:
+        if removes:
+            reader.move(queue, count, _replayed_message(), sender)
+        else:
+            reader.look(queue, count)
+        trial.expect("its consumers to go", lambda: not trial.client.inspect(queue)[1])
+    return time.monotonic() - began, time.process_time() - cpu, 0
+
+
+def _replayed_message() -> bytes:
+    now = int(time.time() * 1000)
+    headers = _headers(0, now).afresh()._replace(sent=now, replayed=now)
+    return _message(0, headers, NAMES.target(ROUTE, QueueRole.SECONDARY))
 
 
 def _failed_messages(count: int, is_waiting: bool) -> Iterator[bytes]:
     """As a worker writes them, each with an id and times of its own."""
     began = int(time.time() * 1000) - count
     role, delay_ms = (QueueRole.SECONDARY, HOURS_MS) if is_waiting else (QueueRole.PARKED, 0)
-    exchange, key, levels = NAMES.target(ROUTE, role, delay_ms)
-    for number in range(count):
-        at = began + number
-        headers = Headers(
-            sent=at - 60_000,
-            group=f"customer-{number % GROUPS}",
-            exchange=NAMES.exchange,
-            routing_key=ROUTE,
-            attempts=3,
-            error=f"ConnectionError: server {number % ERRORS} refused the connection",
-            first_failed=at - 59_000,
-            last_failed=at,
-            **{"due": at + delay_ms} if is_waiting else {"reason": "exhausted", "parked": at},
-        )
-        fields = {"content_type": b"application/json", "message_id": b"%032x" % number}
-        body = (b'{"id": %d, "note": "' % number).ljust(218, b"x") + b'"}'
-        properties, _ = Envelope(Properties(fields), body, headers).seal(headers, levels)
-        yield Sample("", exchange, key, properties, body).encoder()(body)
+    target = NAMES.target(ROUTE, role, delay_ms)
+    for number, at in enumerate(range(began, began + count)):
+        headers = _headers(number, at)
+        if is_waiting:
+            yield _message(number, headers._replace(due=at + delay_ms), target)
+        else:
+            yield _message(number, headers._replace(reason="exhausted", parked=at), target)
+
+
+def _headers(number: int, failed_at: int) -> Headers:
+    return Headers(
+        sent=failed_at - 60_000,
+        group=f"customer-{number % GROUPS}",
+        exchange=NAMES.exchange,
+        routing_key=ROUTE,
+        attempts=3,
+        error=f"ConnectionError: server {number % ERRORS} refused the connection",
+        first_failed=failed_at - 59_000,
+        last_failed=failed_at,
+    )
+
+
+def _message(number: int, headers: Headers, to: Target) -> bytes:
+    fields = {"content_type": b"application/json", "message_id": b"%032x" % number}
+    body = (b'{"id": %d, "note": "' % number).ljust(218, b"x") + b'"}'
+    properties, _ = Envelope(Properties(fields), body, headers).seal(headers, to.levels)
+    return Sample("", to.exchange, to.key, properties, body).encoder()(body)
 
 
 def run(trial: Trial, line: str) -> tuple[float, float, int]:
     """Seconds, CPU seconds and the most resident bytes."""
     folder = Path(trial.job.folder)
     env = {name: text for name, text in os.environ.items() if "TWOPOOL_" not in name}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
     env |= {"TWOPOOL_URL": trial.job.url, "PYTHONPATH": str(trial.source)}
     arguments = [sys.executable, "-c", "from twopool.cli.main import main; main()", *line.split()]
     began, cpu, memory = time.monotonic(), _children_cpu(), 0

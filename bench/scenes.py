@@ -412,7 +412,7 @@ VARIATIONS = [
 
 def _command(name: str, line: str, removes: float = 0) -> list[Scene]:
     """The first release has no `waiting`. The second scene has ten times as many messages."""
-    cast = (TWOPOOL, RELEASED) if line.startswith("parked") else (TWOPOOL,)
+    cast = (TWOPOOL, RELEASED, BARE) if line.startswith("parked") else (TWOPOOL,)
     measure = partial(commands.command, line=line, removes=removes)
     title = f"`twopool {line}`, from start to exit"
     return [

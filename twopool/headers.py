@@ -113,8 +113,7 @@ def header_name(field: str) -> str:
 
 def value_reader(field: str) -> Callable[[bytes], Any]:
     """From a header's raw value to the field's. What is empty or invalid gives None."""
-    parse = _FIELDS[header_name(field).encode()][1]
-    return lambda raw: parse(raw) if raw else None
+    return _FIELDS[header_name(field).encode()][1]
 
 
 def number(value: object) -> int | None:
@@ -131,10 +130,12 @@ def number(value: object) -> int | None:
 def read_number(raw: bytes) -> int | None:
     if raw[:1] == b"l" and (own := int.from_bytes(raw[1:])) <= LARGEST_NUMBER:
         return own  # as twopool writes them
-    return number(tables.read(raw))
+    return number(tables.read(raw)) if raw else None
 
 
 def _read_text(raw: bytes) -> str | None:
+    if not raw:
+        return None
     if raw[:1] in b"Sx":
         return tables.text(raw[5:]) if len(raw) - 5 <= LONGEST_TEXT else None
     value = tables.read(raw)

@@ -1,10 +1,13 @@
 """What is learnt from one message's layout must give the next exactly what the slow way gives."""
 
+import json
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import odd_properties
 from twopool.operate.messages.rewriter import Rewriter
+from twopool.operate.parked import about_form
 from twopool.operate.parked.message import Origin, ParkedMessage
 from twopool.wire import frames, tables
 from twopool.wire.layout import layout_of
@@ -12,7 +15,9 @@ from twopool.wire.properties import Properties
 
 ORIGIN = Origin("orders", "shop.orders.primary", None, 10**12)
 
-short = st.binary(min_size=2, max_size=2) | st.sampled_from([b"%b", b"12", b"%%"])
+short = st.binary(min_size=2, max_size=2) | st.sampled_from(
+    [b"%b", b"12", b"%%", b'"\\', "é".encode()]
+)
 text = short.map(lambda raw: b"S" + tables.long_string(raw))
 number = st.integers(0, 2**41).map(tables.write)
 FIELDS = dict.fromkeys(("content_type", "message_id", "user_id", "expiration"), short)
@@ -20,6 +25,8 @@ FIELDS |= dict.fromkeys(("priority", "delivery_mode"), st.binary(min_size=1, max
 USUAL = dict.fromkeys((b"twopool-reason", b"twopool-exchange", b"twopool-routing-key"), text)
 OTHERS = dict.fromkeys((b"twopool-error", b"twopool-group", b"twopool-sent", b"own", b"CC"), text)
 OTHERS |= dict.fromkeys((b"twopool-parked", b"twopool-expires", b"twopool-delay"), number)
+OTHERS |= dict.fromkeys((b"twopool-key", b"twopool-user-id", b"twopool-cc", b"%b"), text)
+OTHERS |= dict.fromkeys((b"\xff", b"\\xff", b"twopool-attempts", b"twopool-last-failed"), text)
 OTHERS |= dict.fromkeys((b"twopool-replayed", b"twopool-wait-03", b"x-delivery-count"), number)
 
 
@@ -65,6 +72,20 @@ def test_a_message_is_opened_and_copied_as_it_would_be_alone(raws):
             headers.group,
             headers.parked,
         )
+
+
+@given(alike())
+def test_an_export_says_of_a_message_what_it_would_say_alone(raws):
+    for raw in raws * 2:
+        assert about_form.about_as_json(parked(raw)) == about_form.as_json(parked(raw).about())
+
+
+def test_an_export_opens_a_workers_messages_only_until_their_layout_is_known():
+    entries = [(name, tables.write("ab")) for name in (*USUAL, b"twopool-group", b"own")]
+    entries.append((b"twopool-parked", tables.write(10**12)))
+    messages = [parked(Properties({"message_id": b"%d" % n}, entries).encode()) for n in range(9)]
+    ids = [json.loads(about_form.about_as_json(message))["id"] for message in messages]
+    assert (ids, sum(each._opened is not None for each in messages)) == (list("012345678"), 2)
 
 
 def test_a_workers_message_is_opened_only_until_its_layout_is_known():

@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import attrgetter
@@ -12,7 +13,7 @@ from aiormq.abc import AbstractChannel
 
 from twopool.broker.connection import Connection, never_called
 from twopool.broker.port import Receiver
-from twopool.errors import Unavailable
+from twopool.errors import BrokerError, Unavailable
 from twopool.wire import frames
 from twopool.wire.frames import Closed, Delivery, Signal
 
@@ -20,6 +21,7 @@ from twopool.wire.frames import Closed, Delivery, Signal
 CROWDED = 4000
 # RabbitMQ 3 keeps the order of at most this many messages that one request returns.
 ORDERLY = 32
+WRITING_TAKES = 0.001  # seconds, for the turns of the loop in which a request reaches the socket
 
 
 @dataclass(slots=True)
@@ -67,8 +69,10 @@ class Held:
         self._settled = bytearray(1)  # by tag
         self._channels: list[_Channel] = []
         self._pages: list[_Page] = []
+        self._opening: asyncio.Task[None] | None = None
 
     async def open_page(self, size: int) -> None:
+        """The broker answers only once it has read the page, so `opened` waits for that."""
         if not self._channels or self._is_crowded():
             amqp = await self._connection.channel()
             self._connection.transport.listeners[amqp.number] = self
@@ -77,6 +81,16 @@ class Held:
         amqp = self._channels[-1].amqp
         async with self._connection.requests():
             await amqp.basic_qos(prefetch_count=size)
+        self._opening = asyncio.create_task(self._consume(amqp))
+        await asyncio.wait([self._opening], timeout=WRITING_TAKES)
+
+    async def opened(self) -> None:
+        if (opening := self._opening) is not None:
+            self._opening = None
+            await opening
+
+    async def _consume(self, amqp: AbstractChannel) -> None:
+        async with self._connection.requests():
             await amqp.basic_consume(self._queue, never_called, consumer_tag=self._consumer)
 
     async def close_page(self) -> None:
@@ -135,6 +149,8 @@ class Held:
 
     async def close(self) -> None:
         """The broker takes back what is still held."""
+        with suppress(BrokerError):
+            await self.opened()
         for channel in self._channels:
             await self._connection.close_channel(channel.amqp)
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from twopool.cli.output import safe
+from twopool.collector import collecting_every
 from twopool.errors import TwopoolError
 from twopool.init import fork_if_first_process
 
@@ -43,7 +44,8 @@ class LazyGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         if command:
-            command = importlib.import_module(f"twopool.cli.{name}").command
+            with collecting_every(1_000_000):  # importing makes many objects, and little garbage
+                command = importlib.import_module(f"twopool.cli.{name}").command
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,8 +1,10 @@
 """What `twopool parked` and `twopool waiting` share: the filters, `list`, `show` and `purge`."""
 
 import asyncio
+import atexit
 import errno
 import functools
+import gc
 import signal
 import sys
 import threading
@@ -50,6 +52,7 @@ class Request(Generic[M]):
             async with open_namespace(self.settings, self.config, Steps()) as live:
                 return await work(self.kind(live, selection or self.selection))
 
+        atexit.register(gc.freeze)  # or the exit takes 50 ms, to collect what is going anyway
         try:
             with collecting_every(50_000):  # a page is thousands of objects, and none is in a cycle
                 return asyncio.run(connected())

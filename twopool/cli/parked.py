@@ -12,7 +12,6 @@ import click
 from twopool.cli.messages import Request, add_shared_commands, filters
 from twopool.cli.output import print_json
 from twopool.errors import TwopoolError
-from twopool.operate.parked.edits import Edits
 from twopool.operate.parked.queue import Parked
 
 
@@ -42,6 +41,8 @@ def replay(
     with ExitStack() as stack:
         edits = None
         if lines is not None:
+            from twopool.operate.parked.edits import Edits
+
             edits = stack.enter_context(Edits())
             edits.load(lines, request.selection.route)
         done = request.run(lambda parked: parked.replay(expired=expired, edits=edits))

@@ -38,6 +38,7 @@ class Pages:
 
     async def receive(self) -> bool:
         """Wait for the page that was asked for. False if the queue ran out first."""
+        await self.held.opened()
         held, heard_at = self.held, time.monotonic()
         while held.taken < self._goal:
             held.stirred.clear()

@@ -64,7 +64,7 @@ class Properties:
         return assemble(self.fields, tables.join(self.headers))
 
     def read_fields(self) -> dict[str, Any]:
-        return {name: _read(name, raw) for name, raw in self.fields.items()}
+        return {name: read_field(name, raw) for name, raw in self.fields.items()}
 
     def read_headers(self) -> dict[str, Any]:
         return {tables.text(name): tables.read(value) for name, value in self.headers}
@@ -100,7 +100,7 @@ def assemble(fields: dict[str, bytes], table: bytes) -> bytes:
     return b"".join(parts)
 
 
-def _read(name: str, raw: bytes) -> Any:
+def read_field(name: str, raw: bytes) -> Any:
     if name == "timestamp":
         return tables.moment(raw)
     return raw[0] if name in _WIDTHS else tables.text(raw)

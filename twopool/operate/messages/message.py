@@ -5,7 +5,9 @@ import math
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct, msgpack
 
 from twopool.envelope import Envelope
 from twopool.headers import Headers, value_reader
@@ -17,7 +19,7 @@ from twopool.wire.layout import Layout
 LONGEST_TEXT_BODY = 1 << 20  # escapes could make a longer one six times its size
 
 
-class Facts(NamedTuple):
+class Facts(Struct, frozen=True, gc=False):
     """What lists and most filters need, which is quick to read. Times are Unix ms."""
 
     route: str
@@ -66,7 +68,7 @@ class StoredMessage:
 
     @property
     def body(self) -> bytes:
-        return self.opened[0].body
+        return self.delivery.body if self.plain_layout else self.opened[0].body
 
     @property
     def ref(self) -> str:
@@ -108,23 +110,36 @@ class StoredMessage:
 
 def ref_of(route: str, envelope: Envelope, since: int | None, due: int | None) -> str:
     """A digest of what no look and no hop changes. Exports store it."""
-    properties = envelope.properties
-    about = (route, since, due, properties.fields.get("message_id"), sorted(properties.headers))
-    return blake2b(ascii(about).encode() + envelope.body, digest_size=12).hexdigest()
+    sent = envelope.properties
+    return digest(
+        route, since, due, sent.fields.get("message_id"), sorted(sent.headers), envelope.body
+    )
+
+
+def digest(
+    route: str,
+    since: int | None,
+    due: int | None,
+    raw_id: bytes | None,
+    own_headers: list[tables.Entry],
+    body: bytes,
+) -> str:
+    about = msgpack.encode((tables.raw_text(route), since, due, raw_id, own_headers))
+    return blake2b(about + body, digest_size=12).hexdigest()
 
 
 # Neighbours share their texts.
 read_text = lru_cache(maxsize=4096)(value_reader("error"))
 
 
-@lru_cache(maxsize=1024)
 def moment(unix_ms: int | None) -> str | None:
-    return None if unix_ms is None else f"{_second(unix_ms // 1000)}.{unix_ms % 1000:03}+00:00"
+    return None if unix_ms is None else moment_form(unix_ms // 1000) % (unix_ms % 1000)
 
 
 @lru_cache(maxsize=1024)
-def _second(unix_seconds: int) -> str:
-    return datetime.fromtimestamp(unix_seconds, UTC).isoformat()[:-6]
+def moment_form(unix_seconds: int) -> str:
+    """It has a gap for the milliseconds."""
+    return datetime.fromtimestamp(unix_seconds, UTC).isoformat()[:-6] + ".%03d+00:00"
 
 
 def readable(value: object) -> Any:

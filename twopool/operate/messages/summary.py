@@ -1,7 +1,8 @@
 """Counting messages by what they share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from twopool.errors import ConfigError
 from twopool.operate.messages.fields import field_reader
@@ -73,10 +74,12 @@ class Tally:
     def __init__(self, by: Sequence[str]) -> None:
         for field in by:
             check_field(field)
-        self._by = tuple(dict.fromkeys(by))
+        self._by = by = tuple(dict.fromkeys(by))
         self._rows: dict[Key, Row] = {}
         self.reads_content = any(field not in FACTS for field in by)
-        self._places = [Facts._fields.index(field) for field in self._by if field in FACTS]
+        self._key_of: Callable[[Facts], Key] = lambda facts: tuple([getattr(facts, f) for f in by])
+        if len(self._by) > 1:
+            self._key_of = attrgetter(*self._by)
 
     def add(self, facts: Facts, message: StoredMessage | None = None) -> None:
         """It needs the message if it `reads_content`."""
@@ -88,7 +91,7 @@ class Tally:
                 for field in self._by
             )
         else:
-            key = tuple(map(facts.__getitem__, self._places))  # type: ignore[arg-type]
+            key = self._key_of(facts)
         (self._rows.get(key) or self._new_row(key, facts)).add(facts)
 
     def summary(self, selection: Selection) -> Summary:

@@ -1,15 +1,14 @@
 """One line of `twopool parked export`, written and read back. It is a stored format."""
 
 import base64
-import json
+from binascii import b2a_base64
 from typing import Any
-
-from pydantic_core import to_json
 
 from twopool.envelope import Envelope
 from twopool.errors import InvalidBody
 from twopool.operate.messages.message import StoredMessage
 from twopool.operate.messages.rewriter import Rewriter
+from twopool.operate.parked.about_form import about_as_json, as_json
 from twopool.wire import frames
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
@@ -18,21 +17,15 @@ MARK = "twopool-export"
 VERSION = 1
 
 _FRAME = {MARK, "about", "properties_base64"}
+_LINE = b'{"%b":%d,' % (MARK.encode(), VERSION) + b'"about":%b,%b,"properties_base64":"%b"}\n'
 
 
 def write(message: StoredMessage) -> bytes:
     """`about` is for people and for jq. The properties, with the headers, are what is read back."""
-    about = message.about()
+    about = about_as_json(message)
     properties, _ = _REWRITER.copy(message)
-    line = {
-        MARK: VERSION,
-        "about": about,
-        **message.body_as_json(),
-        "properties_base64": base64.b64encode(properties).decode(),
-    }
-    # The quick encoder leaves what is not ASCII unescaped, and a terminal may obey some of that.
-    text = to_json(line)
-    return (text if text.isascii() else json.dumps(line, separators=(",", ":")).encode()) + b"\n"
+    body = as_json(message.body_as_json())[1:-1]
+    return _LINE % (about, body, b2a_base64(properties, newline=False))
 
 
 def _with_all_headers(message: StoredMessage) -> tuple[bytes, bytes]:

@@ -4,6 +4,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from twopool.envelope import Envelope
 from twopool.headers import Headers, Reason
 from twopool.operate.messages.message import Facts, StoredMessage, read_text
@@ -49,7 +51,7 @@ class ParkedMessage(StoredMessage):
         )
         if facts.reason is None:
             _, told = self._opened = self._open()
-            self.facts = facts._replace(reason=told.reason, error=told.error, since=told.parked)
+            self.facts = replace(facts, reason=told.reason, error=told.error, since=told.parked)
 
     def _open(self) -> tuple[Envelope, Headers]:
         _, primary_queue, demote_after, now_ms = self._origin

@@ -1,7 +1,7 @@
 """Looking at parked messages, and replaying or deleting them."""
 
 from functools import cached_property
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from twopool.broker.port import Sender
 from twopool.envelope import Envelope
@@ -10,11 +10,13 @@ from twopool.operate.messages.base import Messages, Reader
 from twopool.operate.messages.message import Facts, StoredMessage
 from twopool.operate.messages.rewriter import Rewriter
 from twopool.operate.parked import export_line
-from twopool.operate.parked.edits import Edits
 from twopool.operate.parked.message import REASONS, Origin, ParkedMessage
 from twopool.reading.glance import header_names
 from twopool.reading.scan import Copy, Scan
 from twopool.wire.frames import Delivery
+
+if TYPE_CHECKING:
+    from twopool.operate.parked.edits import Edits
 
 
 class Replay(NamedTuple):
@@ -33,7 +35,7 @@ class Parked(Messages):
         """The file must not be one whose writes can wait for a person, such as a pipe."""
         return await self.look(lambda messages: file.writelines(map(export_line.write, messages)))
 
-    async def replay(self, *, expired: bool = False, edits: Edits | None = None) -> Replay:
+    async def replay(self, *, expired: bool = False, edits: "Edits | None" = None) -> Replay:
         """To the secondary pool, with fresh attempts. With `edits`, only those, as edited."""
         left = 0
         copies: dict[int, Copy] = {}
