@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from pamqp.commands import Basic
+from pamqp.commands import Basic, Queue
 
 from tests.integration.operating import declare, twopool
 from tests.support import Client, eventually, soon
@@ -21,6 +21,7 @@ from twopool.config import parse_urls
 from twopool.headers import level_header
 from twopool.operate.messages.selection import Selection
 from twopool.operate.messages.summary import Tally
+from twopool.operate.pauses import pause, resume
 from twopool.operate.waiting.ladder import Waiting
 from twopool.policy import ladder
 from twopool.reading import scan
@@ -152,6 +153,50 @@ async def test_a_worker_restores_the_order_after_a_look_lost_its_connection(wait
     assert await asyncio.to_thread(in_order, url) == list(range(40))
 
 
+async def test_a_stopped_groups_messages_are_listed_and_purged_and_become_no_suspects(
+    write, url, client
+):
+    write("twopool.toml", 'namespace = "shop"\nroutes.hooks.group = { key = "json:customer" }')
+    app, stopped = App(), "shop.hooks:stopped.secondary"
+    runs = Runs(app, "hooks")
+    async with running(app), operator(app) as live:
+        for group in ("c7", "c8", "c9"):
+            await pause(live, "hooks", group=group)
+    async with running(app) as worker, operator(app) as live:
+        await app.publish_many("hooks", [{"customer": f"c{7 + n % 3}"} for n in range(9)])
+        await soon(lambda: client.count(stopped) == 9)
+
+        rows = (await asyncio.to_thread(ask, "list"))["groups"]
+        assert {(r["route"], r["reason"], r["group"], r["count"]) for r in rows} == {
+            ("hooks", "stopped", f"c{number}", 3) for number in (7, 8, 9)
+        }
+        shown = await asyncio.to_thread(ask, "show", "--reason", "stopped", "--group", "c8")
+        assert (shown["route"], json.loads(shown["body"])) == ("hooks", {"customer": "c8"})
+        for line, answer in [
+            ("run", {"run": 0}),
+            ("purge --reason retry --yes", {"purged": 0}),
+            ("purge hooks --group c8 --yes", {"purged": 3}),
+        ]:
+            assert await asyncio.to_thread(ask, *line.split()) == answer
+
+        with Client(url) as reader:  # a look that is going on when the group is resumed
+            reader.call(Basic.Consume(queue=stopped))
+            await soon(lambda: client.count(stopped) == 0)
+            await resume(live, "hooks", group="c9")
+            await asyncio.sleep(0.5)  # if the worker is slower than this, less is tested
+        await runs.reach(3)
+        assert not any(pool.meter.outcomes["suspected"] for pool in worker.pools)
+    assert [(run.group, run.attempt) for run in runs] == [("c9", 1)] * 3
+
+
+def test_it_says_how_many_wait_for_a_turn_beyond_its_reach(write, client):
+    write("twopool.toml", 'namespace = "shop"\nroutes.hooks.group = {}')
+    declare()
+    client.publish_many("shop", "hooks:overflow-3", [1, 2])
+    told = twopool("waiting", "purge", "hooks", "--yes").stderr
+    assert "not included: 2 message(s) of route hooks" in told
+
+
 async def test_one_that_was_looked_at_runs_when_due_and_is_no_suspect(wait, client):
     app, runs = App(), []
 
@@ -180,17 +225,19 @@ def test_a_look_leaves_no_count_of_deliveries_for_the_next_queue(wait, client):
 
 
 def test_one_that_falls_to_a_lower_level_during_a_look_is_counted_once(wait, client, monkeypatch):
-    """The look holds them until they are overdue, and goes on once they have fallen."""
-    run = scan.Scan.run
+    """The test makes them fall, since a TTL could run out before a slow look gets to them."""
+    run, now, found = scan.Scan.run, int(time.time() * 1000), []
+    times = {"twopool-sent": now, "twopool-due": now + 1000}
 
-    async def slowly(self, visit):
+    async def then_fall(self, visit):
         await run(self, visit)
-        if self.found and client.count("shop.delay.03") == 0:
-            await soon(lambda: client.count("shop.delay.04") == 0)
+        found.append(self.found)
+        if self.found and client.call(Queue.Purge(queue=LEVEL)).message_count:
+            wait([1, 1, 2], (HOURS - 1,), headers=times)
 
-    monkeypatch.setattr(scan.Scan, "run", slowly)
-    wait([1, 1, 2], (4, 3))
-    assert ask("list")["total"] == 3
+    monkeypatch.setattr(scan.Scan, "run", then_fall)
+    wait([1, 1, 2], (HOURS, HOURS - 1), headers=times)
+    assert (ask("list")["total"], sum(found)) == (3, 6)
 
 
 def test_run_keeps_attempts_and_headers_and_leaves_the_rest(wait, client):

@@ -78,7 +78,7 @@ def _times(row: Row, kind: str) -> Iterator[str]:
     now = Clock().unix_ms()
     for at in (row.next_due, row.last_due) if kind == "waiting" else (row.oldest, row.newest):
         if at is None:
-            yield "?"
+            yield "-" if kind == "waiting" else "?"
         elif kind == "waiting":
             yield f"in {format_duration(-((now - at) // 1000))}" if at > now else "now"
         else:

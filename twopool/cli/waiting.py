@@ -5,14 +5,18 @@ import click
 from twopool.cli.messages import Request, add_shared_commands, filters
 from twopool.cli.output import print_json
 from twopool.operate.waiting.ladder import Waiting
+from twopool.operate.waiting.stopped import WaitingOrStopped
 
 
 @click.group("waiting")
 def command() -> None:
-    """Work with retries and scheduled messages. Only run and purge change any."""
+    """Work with retries, scheduled messages and those of stopped groups.
+
+    Only run and purge change any.
+    """
 
 
-add_shared_commands(command, Waiting)
+add_shared_commands(command, WaitingOrStopped)
 
 
 @command.command()

@@ -19,7 +19,8 @@ from twopool.pipeline.spec import PoolSpec
 from twopool.policy import dedup, ladder
 from twopool.policy.admission import admit, with_absolute_times
 from twopool.policy.labels import label_reader
-from twopool.policy.moves import Move, Outcome, has_expired
+from twopool.policy.moves import Move, Outcome, has_expired, put_back
+from twopool.topology.names import STOPPED
 
 log = logging.getLogger("twopool.worker")
 
@@ -110,6 +111,9 @@ class Admission:
             envelope.headers = envelope.headers._replace(position=None)
         verdict = admit(envelope, job.role, self._clock.unix_ms())
         if isinstance(verdict, Move):
+            if job.overflow == STOPPED and verdict.outcome is Outcome.SUSPECTED:
+                # An operator's looks count as returns too. A copy's are all its own.
+                verdict = put_back(envelope.headers, job.role)
             self._send_on(job, verdict, is_first_look)
             return False
         if verdict.crashes and (move := self._quarantine.turn_away(job, verdict)):

@@ -142,14 +142,20 @@ class Overflow:
                 self._assignment.vacate(number, now)
 
     async def _sweep(self, consumer: Consumer) -> None:
-        swept_at, is_asked = -math.inf, True
+        swept_at, is_asked, is_owed = -math.inf, True, False
         while True:
-            count = await self._count(consumer.queue)
+            count, readers = await self._counts(consumer.queue)
+            # What an operator's command holds now is swept once it is back.
+            is_held = readers > 0 and not consumer.held
+            is_owed |= is_asked
+            is_asked |= is_owed and not is_held
+            is_owed &= is_held
             is_due = self._now() - swept_at > max(SWEEP_AFTER, count / SWEEP_RATE)
             if count and (is_asked or is_due or not self._has_stopped_groups()):
                 await self._read(consumer, count)
                 swept_at = self._now()
-            is_asked = await self._is_asked(LOOK_AFTER[bool(count) or self._has_stopped_groups()])
+            is_in_use = bool(count or readers) or self._has_stopped_groups()
+            is_asked = await self._is_asked(LOOK_AFTER[is_in_use])
 
     async def _is_asked(self, seconds: float) -> bool:
         await until_set(self._wanted, seconds)
@@ -190,9 +196,12 @@ class Overflow:
                 del self.consumers[number]
 
     async def _count(self, queue: str, if_missing: int = 0) -> int:
+        return (await self._counts(queue, if_missing))[0]
+
+    async def _counts(self, queue: str, if_missing: int = 0) -> tuple[int, int]:
         try:
-            return (await self._session.count(queue))[0]
+            return await self._session.count(queue)
         except AccessRefused:
             raise
         except BrokerError:
-            return if_missing
+            return if_missing, 0

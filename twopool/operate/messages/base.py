@@ -16,6 +16,7 @@ from twopool.operate.messages.selection import Selection
 from twopool.operate.messages.snapshot import Snapshot
 from twopool.operate.messages.summary import Summary, Tally
 from twopool.reading.scan import Copy, Scan
+from twopool.reading.turns import settled_count
 from twopool.wire.frames import Delivery
 
 Act = Callable[[Scan, list[StoredMessage]], Awaitable[None]]
@@ -89,6 +90,10 @@ class Messages(ABC):
         """What surrounds the scans."""
         return nullcontext()
 
+    def _is_optional(self, queue: str) -> bool:
+        """Whether a look goes on without those of its messages that a worker takes."""
+        return False
+
     def _first_sight(self) -> Callable[[StoredMessage], bool] | None:
         """A test that is false for a message which a look meets again."""
         return None
@@ -128,17 +133,25 @@ class Messages(ABC):
             for queue in queues:
                 if count >= limit:
                     break
+                is_optional = only_looks and self._is_optional(queue)
+                if is_optional and (await settled_count(live.session, queue))[1]:
+                    live.progress.step(f"not included: {queue}, which a worker is going through")
+                    continue
                 scan, read = self._scan(queue, None if only_looks else live.sender)
                 try:
                     await scan.run(visit)
                 finally:
                     if is_unsure:
                         await wait_until_shown(live, queue, *scan.lasting())
-                if scan.missed:
-                    raise TopologyError(
-                        f"another consumer took {scan.missed:,} message(s) from {queue}: try again"
-                    )
+                self._tell_of_missed(scan.missed, queue, is_optional)
         return count
+
+    def _tell_of_missed(self, count: int, queue: str, is_optional: bool) -> None:
+        text = f"another consumer took {count:,} message(s) from {queue}: try again"
+        if count and not is_optional:
+            raise TopologyError(text)
+        if count:
+            self._live.progress.step(text)
 
     async def _depth(self, queue: str) -> int:
         try:

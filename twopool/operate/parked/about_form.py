@@ -112,14 +112,19 @@ def _write_noted(read: Callable[[bytes], object], raw: bytes) -> bytes:
 
 
 def _write_time(raw: bytes) -> bytes:
-    if (unix_ms := read_number(raw)) is None:
+    unix_ms: int | None = read_number(raw)
+    if unix_ms is None:
         raise _Invalid
     return _second(unix_ms // 1000) % (unix_ms % 1000)
 
 
 # Neighbours share most of their values.
 _write_route = lru_cache(maxsize=256)(as_json)
-_second = lru_cache(maxsize=1024)(lambda unix_seconds: as_json(moment_form(unix_seconds)))
+
+
+@lru_cache(maxsize=1024)
+def _second(unix_seconds: int) -> bytes:
+    return as_json(moment_form(unix_seconds))
 
 
 @lru_cache

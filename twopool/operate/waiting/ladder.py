@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from typing import ClassVar
 
 from twopool.broker.port import Sender
 from twopool.clock import Clock
@@ -25,7 +26,7 @@ class Waiting(Messages):
     """The levels are read from the top down, as messages fall, so that none slips past."""
 
     KIND = "waiting"
-    REASONS = REASONS
+    REASONS: ClassVar[tuple[str, ...]] = REASONS
     DEFAULT_BY = ("route", "reason", "error", "group")
 
     _level = LEVELS
