@@ -151,7 +151,7 @@ class FairQueue(ReadyQueue):
                     group.waits = _NOWHERE
         if runs and self._noisy:
             running = self._running + len(runs) - sum(group.running for group in self._noisy)
-            self._quiet_peak = max(self._quiet_peak, running)
+            self._quiet_peak = max(self._quiet_peak, min(running, self._reserve))
         if self._noisy and len(runs) < count:
             runs += self._take_noisy(count - len(runs), now)
         self._count -= len(runs)
@@ -251,6 +251,7 @@ class FairQueue(ReadyQueue):
             or group.backlog_until > self._now
             or group.seconds > self._quiet_runs * HALF_LIFE
             or len(group.runs) > self._slots
+            or (bool(group.runs) and group.runs[-1].jobs[0].overflow is not None)
         )
 
     def _place(self, group: Group) -> None:
