@@ -108,7 +108,8 @@ def main(
 ) -> None:
     """Measure twopool and its peers on a private broker.
 
-    With no names, it runs every group but `variations` and `commands`.
+    With no names, it runs every group but `variations` and `commands`. The longest scenes run only
+    when they are named, or with --full.
     """
     record = results.load()
     if redraw:

@@ -322,8 +322,8 @@ FAIRNESS = [
         "floods",
         "The wait of a group's 200 messages, sent after 2,000 from each of seven others",
         fairness.floods,
-        (_GROUPED,),
-        _FAIR[1:],
+        (),
+        _FAIR,
         _SIXTEEN,
     ),
     Scene(
@@ -369,15 +369,17 @@ FAIRNESS = [
         "blocked-key",
         "Other keys' wait while one waits for a 10-minute retry, and gains 20,000 followers",
         fairness.blocked_key,
+        (),
         (replace(_BLOCKING, scraped=True),),
-        job=_SIXTEEN,
+        _SIXTEEN,
     ),
     Scene(
         "takeover",
         "A new owner's first fresh run, with 100,000 followers waiting",
         fairness.takeover,
+        (),
         (_BLOCKING,),
-        job=_SIXTEEN,
+        _SIXTEEN,
     ),
 ]
 
