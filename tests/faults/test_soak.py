@@ -47,6 +47,14 @@ def node():
         yield own
 
 
+def work_off(rig):
+    """A route with limits falls far behind the waves. It may take its time, but not stand still."""
+    while (left := len(rig.gap())) > 2000:
+        time.sleep(2)  # a look at a large gap holds up the proxy's threads
+        eventually(lambda left=left: len(rig.gap()) < left)
+    rig.settle(timeout=120)
+
+
 class Storm:
     """Each fault checks that it happened, and returns once its cause is gone."""
 
@@ -124,7 +132,7 @@ class Storm:
     def kill_redis(self):
         self.redis.kill()
         self.rig.send_all([{"customer": "noisy"}] * 10)  # in case the wave is over already
-        self.rig.settle()
+        work_off(self.rig)
         self.redis.start()
 
 
@@ -180,7 +188,7 @@ def test_mixed_faults_lose_nothing(
         doomed |= send_wave(rig, chance, number, size, folding)
         fault(storm)
         memory.append(storm.survivor.memory / 1e6)
-    rig.settle(timeout=120)
+    work_off(rig)
 
     third = len(memory) // 3
     middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
