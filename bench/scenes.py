@@ -226,8 +226,8 @@ HANDLERS = [
             TWOPOOL,
             TWOPOOL.plus("batch", job=_BATCHES),
             TWOPOOL.plus("fold", job=_folding("json:sku")),
-            TWOPOOL.plus("fold-distinct", job=_folding("body"), pace=40_000),
-            TWOPOOL.plus("fold-distinct-redis", job=_folding("body"), pace=20_000, redis=True),
+            TWOPOOL.plus("fold-distinct", job=_folding("body"), pace=80_000),
+            TWOPOOL.plus("fold-distinct-redis", job=_folding("body"), pace=60_000, redis=True),
         ),
         (
             TWOPOOL.plus(
