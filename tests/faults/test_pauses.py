@@ -12,7 +12,9 @@ from tests.support.nodes import crash, memory_alarm
 from tests.support.operator import operator
 from twopool import App, Config
 from twopool.devbroker.node import throwaway_node
+from twopool.operate.messages.selection import Selection
 from twopool.operate.pauses import pause, resume
+from twopool.operate.waiting.ladder import Waiting
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,10 @@ async def test_a_backlog_that_raised_an_alarm_can_be_resumed(url, node):
             await pause(live, "emails")
         await soon(lambda: paused(worker))
         await app.publish("emails", "waits")
+        await app.publish("emails", "later", delay=3600)
         with memory_alarm(node):
+            async with operator(app) as live:
+                assert (await Waiting(live, Selection()).summary()).total == 1
             async with operator(app) as live:
                 assert len((await resume(live, "emails")).lifted) == 1
             await emails.reach(1)
