@@ -342,8 +342,12 @@ def test_a_look_counts_what_a_late_reader_held_for_a_moment(wait, url, client, m
 
 
 def test_operators_look_at_once(wait, url, cli):
-    wait(range(2000))
+    """Two that begin together may swap messages, but only those that are due together."""
+    for block in range(10):
+        wait(range(200 * block, 200 * (block + 1)), ago=(10 - block) * 1000)
     with ThreadPoolExecutor() as threads:
         looks = list(threads.map(lambda _: cli("waiting", "list", "--json"), range(3)))
     assert [json.loads(look.stdout)["total"] for look in looks] == [2000] * 3
-    assert in_order(url) == list(range(2000))
+    left = in_order(url)
+    assert sorted(left) == list(range(2000))
+    assert left == sorted(left, key=lambda number: number // 200)
