@@ -111,8 +111,7 @@ def test_no_reference_ends_stale_when_redis_fails_in_the_middle(rig, ledger, sha
 
     keep_updating(lambda: len(ledger.done()) > 50)
     if fault == "flush":
-        with Redis.from_url(shared.url) as admin:
-            admin.flushall()
+        shared.flush()
     else:
         shared.kill() if fault == "kill" else os.kill(shared.pid, signal.SIGSTOP)
         keep_updating(lambda: count("owns route work"))

@@ -55,6 +55,13 @@ def work_off(rig):
     rig.settle(timeout=120)
 
 
+def pause(pid):
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(0.5)
+    os.kill(pid, signal.SIGCONT)
+
+
 class Storm:
     """Each fault checks that it happened, and returns once its cause is gone."""
 
@@ -93,10 +100,7 @@ class Storm:
         self.victim = self.rig.start(url=self.proxy.url)
 
     def pause_worker(self):
-        self.victim.signal(signal.SIGSTOP)
-        eventually(lambda: psutil.Process(self.victim.pid).status() == psutil.STATUS_STOPPED)
-        time.sleep(0.5)
-        self.victim.signal(signal.SIGCONT)
+        pause(self.victim.pid)
 
     def cut(self):
         assert self.proxy.cut()
@@ -128,6 +132,12 @@ class Storm:
         crash(self.node)
         self.node.start()
         self.rig.reconnect()
+
+    def pause_redis(self):
+        pause(self.redis.pid)
+
+    def flush_redis(self):
+        self.redis.flush()
 
     def kill_redis(self):
         self.redis.kill()
@@ -178,6 +188,8 @@ def test_mixed_faults_lose_nothing(
     folding = form == "folding"
     if form in ("folding", "grouped"):
         monkeypatch.setenv("TWOPOOL_DEDUP_URL", redis_server.url)
+        for fault in [Storm.pause_redis, Storm.flush_redis] * rounds:
+            faults.insert(chance.randrange(len(faults)), fault)
         faults.insert(len(faults) // 2, Storm.kill_redis)
     rig.configure(FORMS[form])
     storm = Storm(rig, node, proxy, redis_server)

@@ -4,6 +4,8 @@ import shutil
 import subprocess
 from contextlib import ExitStack
 
+from redis import Redis
+
 from tests.support.waiting import eventually
 from twopool.devbroker.processes import LOOPBACK, is_listening
 from twopool.process_group import process_group
@@ -24,6 +26,10 @@ class RedisServer:
         server = process_group(command, cwd=self._folder, stdout=subprocess.DEVNULL)
         self.pid = self._running.enter_context(server).pid
         eventually(lambda: is_listening(self.port))
+
+    def flush(self):
+        with Redis.from_url(self.url) as admin:
+            admin.flushall()
 
     def kill(self):
         self._running.close()
