@@ -115,9 +115,9 @@ class Rig:
                 self.ledger.found(self.client.take(name), parked=True)
         return self.ledger.gap()
 
-    def settle(self, timeout=PATIENCE):
-        """Wait until every confirmed message is handled or parked."""
-        self._close_gap(self.gap, timeout)
+    def settle(self, timeout=PATIENCE, leave=0):
+        """Wait until every confirmed message is handled or parked, or all but so many."""
+        self._close_gap(self.gap, timeout, leave)
 
     def audit(self, timeout=PATIENCE):
         """With no worker running: every confirmed message is handled, parked or in a queue."""
@@ -130,9 +130,9 @@ class Rig:
 
         self._close_gap(gap, timeout)
 
-    def _close_gap(self, gap, timeout):
+    def _close_gap(self, gap, timeout, leave=0):
         deadline = time.monotonic() + timeout
-        while lost := gap():
+        while len(lost := gap()) > leave:
             assert time.monotonic() < deadline, (
                 f"{len(lost)} unaccounted for: {lost[:20]}; the first ran as"
                 f" {self.ledger.runs(lost[0])}"

@@ -39,7 +39,8 @@ def test_large_messages_after_many_small_ones_keep_to_the_byte_limit(rig, ledger
     large = [rig.send(gate="open", pad="x" * 8 * MIB) for _ in range(50)]
     worker = rig.worker()
 
-    eventually(lambda: ledger.started(large[:2]))
+    # Not always the first two: runs that are taken back from a slow process can be overtaken.
+    eventually(lambda: sum(ledger.started([id]) for id in large) == 2)
     rig.prove_working("other")
     open_gate("open")
 

@@ -38,6 +38,7 @@ FOLDING = """
 """
 
 
+MOST_BEHIND = 6000  # messages, so that memory is measured in a steady state
 FORMS = {"plain": PLAIN, "folding": FOLDING, "grouped": GROUPED, "ordered": ORDERED}
 
 
@@ -47,12 +48,10 @@ def node():
         yield own
 
 
-def work_off(rig):
-    """A route with limits falls far behind the waves. It may take its time, but not stand still."""
-    while (left := len(rig.gap())) > 2000:
-        time.sleep(2)  # a look at a large gap holds up the proxy's threads
-        eventually(lambda left=left: len(rig.gap()) < left)
-    rig.settle(timeout=120)
+def work_off(rig, leave=0):
+    """A route with limits falls behind the waves. It may take its time, but not stand still."""
+    while (left := len(rig.gap())) > leave:
+        rig.settle(leave=max(left - 100, leave))
 
 
 def pause(pid):
@@ -182,7 +181,8 @@ def send_wave(rig, chance, number, size, folding):
 def test_mixed_faults_lose_nothing(
     rig, ledger, node, proxy, redis_server, request, monkeypatch, form
 ):
-    rounds, size = (10, 2000) if request.config.getoption("--long-soak") else (1, 500)
+    rounds = 10 if request.config.getoption("--long-soak") else 1
+    size = 2000 if rounds > 1 and form in ("plain", "folding") else 500  # the others have limits
     chance = random.Random(7)
     faults = chance.sample(FAULTS * rounds, len(FAULTS) * rounds)
     folding = form == "folding"
@@ -199,17 +199,21 @@ def test_mixed_faults_lose_nothing(
         storm.wait_for_both_workers()
         doomed |= send_wave(rig, chance, number, size, folding)
         fault(storm)
+        work_off(rig, leave=MOST_BEHIND)
         memory.append(storm.survivor.memory / 1e6)
     work_off(rig)
 
     third = len(memory) // 3
     middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
+    blamed = [raw.header("twopool-reason") for id, raw in ledger.parked.items() if id not in doomed]
     print(
         f"{len(ledger.sent)} messages, {len(faults)} faults, none lost, {len(doomed)} parked,"
-        f" {ledger.duplicates} duplicates; memory in MB: {memory[0]:.0f} after the first fault,"
-        f" {middle:.0f} in the middle third, {last:.0f} in the last"
+        f" {len(blamed)} blamed, {ledger.duplicates} duplicates; memory in MB: {memory[0]:.0f}"
+        f" after the first fault, {middle:.0f} in the middle third, {last:.0f} in the last"
     )
-    assert set(ledger.parked) == doomed
+    assert doomed <= set(ledger.parked)
+    # A healthy suspect is parked if three more faults meet it, which takes a long soak.
+    assert blamed == ["crashed"] * min(len(blamed), rounds // 2)
     if form == "ordered":  # a key that went back may still be catching up
         eventually(lambda: not ledger.out_of_order())
     assert last - middle < 10
