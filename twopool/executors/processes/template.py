@@ -30,6 +30,7 @@ Load = Callable[[], Application]
 def enter(load: Load, pipe: socket.socket, extra: int, is_fork: bool = False) -> None:
     """Where each forked process begins. It does nothing until the main one is watching it."""
     (order,) = receive(pipe)
+    gc.freeze()  # a walk over the inherited objects would copy their pages
     before = _descriptors()
     try:
         application = load()
