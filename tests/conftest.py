@@ -34,9 +34,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--long-soak", action="store_true", help="over 100 faults for each form"
-    )
+    parser.addoption("--long-soak", action="store_true", help="over 100 faults for each form")
     parser.addoption("--slow-disk", type=int, metavar="MS", help="nodes write up to this late")
 
 
