@@ -1,6 +1,7 @@
 """A message, as a handler sees it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic
 
@@ -16,6 +17,19 @@ from twopool.wire.frames import Delivery
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class Setting:
+    """What all of one pool's messages have in common."""
+
+    pool: QueueRole = QueueRole.PRIMARY
+    state: Any = None
+    decode: Decoder = decode_json
+    stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
+
+
+_NO_POOL = Setting()
+
+
 class Message(Generic[T_co]):
     """Every run of a message sees the body, properties and address that it was sent with."""
 
@@ -23,35 +37,35 @@ class Message(Generic[T_co]):
     """How many deliveries this one stands for after folding, itself included."""
 
     _group: str | None = None  # as the route reads it
-    _stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
 
     def __init__(
-        self,
-        delivery: Delivery,
-        envelope: Envelope | None = None,
-        pool: QueueRole = QueueRole.PRIMARY,
-        state: Any = None,
-        decode: Decoder = decode_json,
+        self, delivery: Delivery, envelope: Envelope | None = None, setting: Setting = _NO_POOL
     ) -> None:
         """The `envelope` may be left out only for a delivery that `is_plain`."""
         self._delivery = delivery
         self._opened = envelope
-        self._decode = decode
+        self._setting = setting
         self._data: Any = ...
         self.failure: BaseException | None = None
         """What `fail` was given."""
         self.body = delivery.body if envelope is None else envelope.body
-        self.pool = pool
-        self.state = state
-        """The value of the app's `lifespan`."""
 
     @property
     def data(self) -> T_co:
         """The body as the declared type, or as parsed JSON."""
-        if self._data is ...:
-            self._data = self._decode(self.body, self._delivery.properties)
         data: T_co = self._data
+        if data is ...:
+            data = self._data = self._setting.decode(self.body, self._delivery.properties)
         return data
+
+    @property
+    def pool(self) -> QueueRole:
+        return self._setting.pool
+
+    @property
+    def state(self) -> Any:
+        """The value of the app's `lifespan`."""
+        return self._setting.state
 
     @property
     def envelope(self) -> Envelope:
@@ -97,7 +111,7 @@ class Message(Generic[T_co]):
     @property
     def stopping(self) -> bool:
         """True once the worker has begun to stop, so that a long run can save its place."""
-        return bool(self._stop_flag[0])
+        return bool(self._setting.stop_flag[0])
 
     @property
     def message_id(self) -> str | None:
@@ -136,7 +150,7 @@ def decodes(message: Message[Any]) -> bool:
 
 def is_typed(message: Message[Any]) -> bool:
     """Whether its handler declared a type for the body."""
-    return message._decode is not decode_json
+    return message._setting.decode is not decode_json
 
 
 def raw_properties(message: Message[Any]) -> bytes:

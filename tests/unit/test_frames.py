@@ -134,17 +134,18 @@ def test_acks_settle_exactly_the_finished_tags_each_once(steps):
     for arrivals, finished, returned in steps:
         at_broker |= set(range(newest + 1, newest + arrivals + 1))
         newest += arrivals
-        acks.delivered(newest)
+        acks.newest = newest
         expected = at_broker - {returned, *finished}
         written = [acks.nack(returned, requeue=True), *acks.ack(finished)]
         for _, method in unmarshal_all(b"".join(written)):
             at_broker.remove(method.delivery_tag)  # an unknown tag would close the channel
             if method.multiple:
                 at_broker = {tag for tag in at_broker if tag > method.delivery_tag}
-        assert at_broker == expected == acks.open
+        assert at_broker == expected == set(acks)
+        assert len(acks) == len(expected)
 
 
 def test_a_run_of_finished_tags_takes_one_frame():
     acks = Acks(1)
-    acks.delivered(1000)
+    acks.newest = 1000
     assert acks.ack(list(range(1, 900))) == [frame.marshal(Basic.Ack(899, multiple=True), 1)]

@@ -67,7 +67,7 @@ class RabbitSubscription:
 
     @property
     def held(self) -> int:
-        return len(self._acks.open) - len(self._writer.waiting)
+        return len(self._acks) - len(self._writer.waiting)
 
     @property
     def spooled(self) -> int:
@@ -124,7 +124,7 @@ class RabbitSubscription:
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
         if not self.ended.done():
-            self._acks.delivered(deliveries[-1].tag)
+            self._acks.newest = deliveries[-1].tag
             if self._writer.waiting:
                 self._inbox.forget(self._writer.waiting)
             self._inbox.add(deliveries)
@@ -140,7 +140,7 @@ class RabbitSubscription:
         # broker itself returns what a cancelled consumer held there.
         self._node_may_be_dead = signal.code == 0 and self._connection.version < (4, 3)
         is_ours = self._connection.is_closing
-        if not is_ours and any(map(self.has_stranded, self._acks.open)):
+        if not is_ours and any(map(self.has_stranded, self._acks)):
             self._inbox.close()
             self._looking = self._loop.create_task(self._end_after_a_look(signal.text))
         else:
@@ -178,7 +178,7 @@ class RabbitSubscription:
     async def _let_deliveries_come(self) -> None:
         """Until the consumer is full, or its queue has sent all that it has."""
         acks, patience = self._acks, self._loop.time() + QUEUE_TAKES
-        room = self._prefetch - sum(tag > self._cancelled_up_to for tag in acks.open)
+        room = self._prefetch - sum(tag > self._cancelled_up_to for tag in acks)
         full_at = acks.newest + room
         while acks.newest < full_at and not self.ended.done():
             self._inbox.forget(self._writer.waiting)

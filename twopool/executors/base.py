@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
-from twopool.executors.packing import Packed
+from twopool.executors.packing import Packed, Work
 from twopool.headers import QueueRole
 from twopool.observe.report import Report
 from twopool.policy.retry import Failure
 
-Work = tuple[Any, ...]  # a run's number, and then each of its messages, `Packed`
-Result = tuple[int, float, float, Any]  # its number, when it began and ended, and its report
+# A run's number, how many runs in a row ended alike, their start and end, and the run's report.
+Result = tuple[int, int, float, float, Any]
 KEY_SLOTS = 4  # more than one, so that a validator that hangs holds up no other message
 
 

@@ -1,19 +1,17 @@
 """From a run's plain data to the argument of the user's function, and from its end to a report."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from twopool.bodies.decode import Decoder, decode_json
+from twopool.bodies.decode import decode_json
 from twopool.errors import InvalidBody, Park, Retry, leaves, unwrap_group
-from twopool.executors.base import Work
-from twopool.executors.packing import Packed, unpack_envelope
+from twopool.executors.packing import Packed, Work, unpack_extras
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit, kind_of
-from twopool.message import Message, about, decodes, is_typed
+from twopool.message import Message, Setting, about, decodes, is_typed
 from twopool.policy.keys import KeyReader
 from twopool.policy.retry import Failure
-from twopool.wire.frames import Delivery
 
 log = logging.getLogger("twopool.worker")
 
@@ -26,39 +24,32 @@ AsyncFunction = Callable[[Any], Awaitable[object]]
 class Unpacker:
     """Makes one pool's messages, and keeps the bodies that were validated to read a key."""
 
-    def __init__(
-        self, pool: QueueRole, state: object, decode: Decoder, stop_flag: Sequence[float]
-    ) -> None:
+    def __init__(self, setting: Setting) -> None:
         self.validated: dict[int, Any] = {}
-        self.is_typed = decode is not decode_json
-        self._pool = pool
-        self._state = state
-        self._decode = decode
-        self._stop_flag = stop_flag
+        self.is_typed = setting.decode is not decode_json
+        self._setting = setting
 
     def message(self, packed: Packed) -> Message[Any]:
-        tag, redelivered, address, properties, body, rest = packed
-        delivery = Delivery(tag, redelivered, address, properties, body)
-        message: Message[Any]
-        if rest is None:
-            message = Message(delivery, None, self._pool, self._state, self._decode)
-        else:
-            opened, copies, group, token = rest
-            envelope = unpack_envelope(body, opened)
-            message = Message(delivery, envelope, self._pool, self._state, self._decode)
-            message.copies = copies
+        if not packed.extras:
+            return Message(packed.delivery, None, self._setting)
+        envelope, copies, group, token = unpack_extras(packed)
+        message: Message[Any] = Message(packed.delivery, envelope, self._setting)
+        message.copies, message._group = copies, group
+        if token is not None:
             message._data = self.validated.pop(token, ...)
-            message._group = group
-        message._stop_flag = self._stop_flag
         return message
+
+    def messages(self, work: Work) -> Messages:
+        return [self.message(work), *map(self.message, work.others)]
 
 
 class Call:
     """How one pool calls its handler. Failures are logged here, where their tracebacks are."""
 
     def __init__(self, route: str, pool: QueueRole, unpack: Unpacker, batch: bool) -> None:
-        self.unpack = unpack.message
+        self.unpack = unpack
         self.is_simple = not batch  # whether a run that raises and fails nothing has no report
+        self.is_direct = not (batch or unpack.is_typed)  # whether its one message is the argument
         self._route = route
         self._batch = batch
         self._validates = unpack.is_typed
@@ -131,8 +122,9 @@ class KeyCall(Call):
         key = self._keys.pop(message, None)
         if (failures := super().report(work, messages, error, is_void)) or is_void:
             return failures
-        if is_typed(message) and message._data is not ...:
-            self._validated[work[1][-1][-1]] = message._data
+        token = unpack_extras(work)[-1]
+        if token is not None and is_typed(message) and message._data is not ...:
+            self._validated[token] = message._data
         return key
 
 

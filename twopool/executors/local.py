@@ -8,9 +8,9 @@ from typing import Any
 from twopool.clock import Clock
 from twopool.executors import run_table
 from twopool.executors.application import Application
-from twopool.executors.base import Listener, ParkFacts, RunnerId, Work
+from twopool.executors.base import Listener, ParkFacts, RunnerId
 from twopool.executors.host import Host, Wrapper
-from twopool.executors.packing import Packed
+from twopool.executors.packing import Packed, Work
 from twopool.executors.run_table import Assigned
 from twopool.executors.watchdog import Watchdog
 from twopool.headers import QueueRole
@@ -103,7 +103,7 @@ class LocalExecutor:
         return max(len(self._assigned.cancelled) - run_table.SPARE, 0)
 
     def submit(self, work: list[Work], *, isolated: bool = False) -> None:
-        self._assigned.numbers.update([each[0] for each in work])
+        self._assigned.numbers.update([each.number for each in work])
         self._runner.submit(work)
 
     def cancel(self, number: int, *, timed_out: bool) -> None:

@@ -1,31 +1,50 @@
-"""A message as plain data, which `marshal` can carry to a handler process."""
+"""Messages and runs in the form in which they reach a handler, in whichever process that is."""
 
-from typing import Any, Final
+import marshal
+from collections.abc import Sequence
+
+from msgspec import Struct, msgpack
 
 from twopool.envelope import Envelope
 from twopool.headers import Headers
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
 
-# The fields of a delivery, and then what most messages lack: their opened envelope, the number of
-# copies, the group, and the token under which their validated body is kept.
-Packed = tuple[int, bool, bytes, bytes, bytes, Any]
-BODY: Final = 4  # its index
+
+class Packed(Struct, array_like=True, gc=False):
+    """One message. Most have no `extras`."""
+
+    delivery: Delivery
+    extras: bytes = b""
 
 
-def pack(
+class Work(Packed):
+    """One run: its first message, its number, and the other messages of its batch."""
+
+    number: int = 0
+    others: Sequence[Packed] = ()
+
+
+encode = msgpack.Encoder().encode
+decode_work = msgpack.Decoder(list[Work]).decode
+decode_packed = msgpack.Decoder(Packed).decode
+
+
+def pack_extras(
     delivery: Delivery, envelope: Envelope | None, copies: int, group: str | None, token: int | None
-) -> Packed:
-    body, opened = delivery.body, None
+) -> bytes:
+    """The `token` names its validated body. Only `marshal` takes text that is not valid Unicode."""
+    opened = None
     if envelope is not None:
-        body, sent = envelope.body, envelope.properties
-        opened = (sent.fields, sent.headers, tuple(envelope.headers), envelope.invalid_headers)
-    rest = (opened, copies, group, token)
-    return delivery.tag, delivery.redelivered, delivery.address, delivery.properties, body, rest
+        sent, start = envelope.properties, len(delivery.body) - len(envelope.body)
+        opened = sent.fields, sent.headers, tuple(envelope.headers), envelope.invalid_headers, start
+    return marshal.dumps((opened, copies, group, token), 2)
 
 
-def unpack_envelope(body: bytes, opened: Any) -> Envelope | None:
-    if opened is None:
-        return None
-    fields, entries, headers, invalid = opened
-    return Envelope(Properties(fields, entries), body, Headers._make(headers), invalid)
+def unpack_extras(packed: Packed) -> tuple[Envelope | None, int, str | None, int | None]:
+    opened, copies, group, token = marshal.loads(packed.extras)
+    if opened is not None:
+        fields, entries, headers, invalid, start = opened
+        body = packed.delivery.body[start:]
+        opened = Envelope(Properties(fields, entries), body, Headers._make(headers), invalid)
+    return opened, copies, group, token

@@ -4,12 +4,13 @@ It can be read while that process is blocked, and after it has died.
 """
 
 import asyncio
+import math
 
 from twopool.executors.base import Listener, Result
 
 SPARE = 100  # cells beyond the slots, for runs that go on after they were cancelled
 RECALLED = 0  # the cell of the highest number that may no longer begin
-NOT_BEGUN = -1.0  # in a result, in place of the time when it began
+NOT_BEGUN = -math.inf  # in a result, in place of the time when it began
 _SETTLE = 0.002  # by then, a slot that missed a recall has shown its run in the table
 
 Cells = memoryview  # of doubles
@@ -56,14 +57,18 @@ class Assigned:
             self.listener.on_cancelled(number)
 
     def on_results(self, results: list[Result]) -> None:
-        ended = [each[0] for each in results if each[1] != NOT_BEGUN]
-        if len(ended) < len(results):
-            self._return([each[0] for each in results if each[1] == NOT_BEGUN])
-            results = [each for each in results if each[1] != NOT_BEGUN]
-        self.numbers.difference_update(ended)
-        for number in self.cancelled.keys() & ended if self.cancelled else ():
-            del self.cancelled[number]
-        self.listener.on_ended(results)
+        ended, returned = [], []
+        for result in results:
+            number, count, began, _, _ = result
+            if began == NOT_BEGUN:
+                returned.append(number)
+                continue
+            ended.append(result)
+            self.numbers.difference_update(numbers := range(number, number + count))
+            for each in numbers if self.cancelled else ():
+                self.cancelled.pop(each, None)
+        self._return(returned)
+        self.listener.on_ended(ended)
 
     def _take_back(self) -> None:
         self._is_recalling = False

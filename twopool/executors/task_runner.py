@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import copy_context
 
-from twopool.executors.base import Result, Work
+from twopool.executors.base import Result
 from twopool.executors.calls import AsyncFunction, Call
+from twopool.executors.packing import Work
+from twopool.executors.results import Results
 from twopool.executors.run_table import NOT_BEGUN, RECALLED, Cells, slot_cells
 from twopool.handler import finish
 from twopool.loop_budget import LoopBudget
@@ -38,7 +40,8 @@ class TaskRunner:
         self._budget = budget
         self._context = copy_context()
         self._queue: deque[Work] = deque()
-        self._results: list[Result] = []
+        self._results = Results()
+        self._is_reporting = False
         self._free_cells = slot_cells(cells)
         self._tasks: dict[Task, int] = {}  # and the cell of each
         self._cancelled: set[Task] = set()  # they no longer count as slots
@@ -110,9 +113,10 @@ class TaskRunner:
             task.result()
 
     async def _serve(self, cell: int) -> None:
+        """Every message comes by here, so a lone one that succeeds costs few calls."""
         task, queue, cells, now = asyncio.current_task(), self._queue, self._cells, self._now
-        call, function, budget = self._call, self._function, self._budget
-        unpack, argument, is_simple = call.unpack, call.argument, call.is_simple
+        call, function, budget, context = self._call, self._function, self._budget, self._context
+        unpack, is_simple, is_direct = call.unpack, call.is_simple, call.is_direct
         assert task is not None
         await asyncio.sleep(0)  # an eager task would begin before it is listed
         began = now()
@@ -121,29 +125,32 @@ class TaskRunner:
                 await self._rest()
                 began = now()
                 continue
-            number = (work := queue.popleft())[0]
+            work, report = queue.popleft(), None
+            number = work.number + 0.0  # as the cells hold it
             cells[cell + 1], cells[cell] = began, number
             if number <= cells[RECALLED]:
-                cells[cell] = -number
-                self._add_result((number, NOT_BEGUN, began, None))
-                continue
-            messages, error = [unpack(work[1])] if is_simple else list(map(unpack, work[1:])), None
-            try:
-                given = argument(messages)
-                if given is not None and (returned := await function(given)) is not None:
-                    await finish(returned)
-            except BaseException as raised:  # SystemExit and CancelledError are failures too
-                error = raised
-            report = None
-            if not is_simple or error is not None or messages[0].failure is not None:
-                report = call.report(work, messages, error, task in self._cancelled)
+                began = NOT_BEGUN
+            else:
+                error = None
+                messages = [unpack.message(work)] if is_simple else unpack.messages(work)
+                try:
+                    given = messages[0] if is_direct else call.argument(messages)
+                    if given is not None and (returned := await function(given)) is not None:
+                        await finish(returned)
+                except BaseException as raised:  # SystemExit and CancelledError are failures too
+                    error = raised
+                if not is_simple or error is not None or messages[0].failure is not None:
+                    report = call.report(work, messages, error, task in self._cancelled)
+                del messages  # free the bodies
+                given = returned = error = None
             cells[cell] = -number
-            self._add_result((number, began, ended := now(), report))
-            began = ended
-            del work, messages  # free the bodies
-            given = returned = error = None
+            self._results.add(work.number, began, began := now(), report)
+            del work
+            if not self._is_reporting:
+                self._is_reporting = True
+                self._loop.call_soon(self._flush)
             # A context variable that a handler left set must not reach the next message.
-            if task.cancelling() or copy_context() != self._context:
+            if task.cancelling() or copy_context() != context:
                 return
 
     async def _rest(self) -> None:
@@ -157,11 +164,6 @@ class TaskRunner:
             if woken.cancelled() and woken in self._resting:
                 self._resting.remove(woken)
 
-    def _add_result(self, result: Result) -> None:
-        if not self._results:
-            self._loop.call_soon(self._flush)
-        self._results.append(result)
-
     def _flush(self) -> None:
-        results, self._results = self._results, []
-        self._report(results)
+        self._is_reporting = False
+        self._report(self._results.take())

@@ -10,8 +10,10 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-from twopool.executors.base import Result, Work
+from twopool.executors.base import Result
 from twopool.executors.calls import Call, Messages
+from twopool.executors.packing import Work
+from twopool.executors.results import Results
 from twopool.executors.run_table import NOT_BEGUN, RECALLED, Cells, slot_cells
 from twopool.handler import finish, is_finished
 
@@ -88,13 +90,13 @@ class ThreadRunner:
         self._tell(self._free, cell)
 
     def _run(self, cell: int, work: Work) -> _Ended:
-        cells, number, error = self._cells, work[0], None
+        cells, number, error = self._cells, work.number, None
         cells[cell + 1] = began = self._now()
         cells[cell] = number
         if number <= cells[RECALLED]:
             cells[cell] = -number
             return work, NOT_BEGUN, began, [], None
-        messages = list(map(self._call.unpack, work[1:]))
+        messages = self._call.unpack.messages(work)
         try:
             error = self._context.copy().run(self._call_with, number, messages)
         except BaseException as raised:  # SystemExit is a failure too
@@ -123,16 +125,15 @@ class ThreadRunner:
 
     def _collect(self) -> None:
         self._is_collecting = False
-        results: list[Result] = []
-        for _ in range(len(self._ended)):
+        results = Results()
+        for _ in range(count := len(self._ended)):
             work, began, ended, messages, error = self._ended.popleft()
-            number = work[0]
+            number = work.number
             is_void = not messages or number in self._cancelled
             self._cancelled.discard(number)
-            report = self._call.report(work, messages, error, is_void)
-            results.append((number, began, ended, report))
-        self._unreported -= len(results)
-        self._report(results)
+            results.add(number, began, ended, self._call.report(work, messages, error, is_void))
+        self._unreported -= count
+        self._report(results.take())
 
 
 async def _error_of(returned: object) -> BaseException | None:

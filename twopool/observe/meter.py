@@ -36,8 +36,9 @@ class Work(Protocol):
 
 
 class Call(Protocol):
-    """One call of a handler."""
+    """One call of a handler, or a series of instant ones."""
 
+    is_series: bool
     began: float
     ended: float
 
@@ -71,15 +72,17 @@ class Meter:
         if calls[-1].ended > sampler.review_at:
             sampler.review(calls[-1].ended, self.runs)
         self._measure_sizes(calls)
-        quick, quick_seconds, messages, chance = len(calls), 0.0, 0, sampler.chance
+        quick, quick_seconds, messages, chance = 0, 0.0, 0, sampler.chance
         for call in calls:
-            if (seconds := call.ended - call.began) <= _QUICK:  # here a call to `add` would show
+            seconds, size = call.ended - call.began, len(call.jobs)
+            messages += size
+            count = size if call.is_series else 1
+            if seconds <= _QUICK * count:  # here a call to `add` would show
+                quick += count
                 quick_seconds += seconds
             else:
-                quick -= 1
                 self.durations.add(seconds)
             for job in call.jobs:
-                messages += 1
                 if job.claim is not None:
                     key = hash(job.claim.key)
                 elif job.envelope is None:
@@ -87,7 +90,7 @@ class Meter:
                 else:
                     key = hash(job.envelope.headers.key or job.envelope.body)
                 if key in watched:
-                    repeats.came_back(key, call.began, seconds / len(call.jobs))
+                    repeats.came_back(key, call.began, seconds / size)
                 if random() < chance:
                     self._sample(job, key, call.began, call.ended)
                     chance = sampler.chance

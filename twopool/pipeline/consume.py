@@ -20,6 +20,8 @@ from twopool.wire.frames import Delivery
 
 log = logging.getLogger("twopool.worker")
 
+TURNOVER = 4
+
 
 class Pause(StrEnum):
     """Why a pool takes no work. It goes on once no reason is left."""
@@ -73,7 +75,7 @@ class Consumer:
         """With a `number`, it reads that overflow queue in place of the role's own."""
         named_for = spec.name if number is None else overflow(spec.name, number)
         self.queue = spec.names.queue(named_for, role)
-        self.received = 0
+        self.received = self._adjusted_at = 0
         self._until: float = math.inf
         self._number = number
         self.on_jobs: Callable[[list[Job]], None] = lambda _: None
@@ -105,6 +107,11 @@ class Consumer:
         return self._subscription is not None and self._subscription.spooled > 0
 
     @property
+    def is_outgrown(self) -> bool:
+        """Whether its prefetch has been used up several times since it was last adjusted."""
+        return self.received - self._adjusted_at > TURNOVER * self._sizing.count
+
+    @property
     def aim(self) -> int:
         """How many deliveries it should hold."""
         return self._sizing.count
@@ -115,6 +122,7 @@ class Consumer:
         self._changed.set()
 
     def adjust(self, demand: Demand) -> None:
+        self._adjusted_at = self.received
         self._sizing.follow(demand, self.held)
         if self._wanted() != self.prefetch:
             self._changed.set()

@@ -8,7 +8,7 @@ from twopool.policy.moves import Outcome
 from twopool.policy.prefetch import Demand, Prefetch
 
 # Reading a burst holds the loop, so the secondary pool's bursts are kept short.
-MOST_AHEAD = {QueueRole.PRIMARY: 4000, QueueRole.SECONDARY: 400}
+MOST_AHEAD = {QueueRole.PRIMARY: 10_000, QueueRole.SECONDARY: 400}
 # A backlog that keeps failing is not hurried: a retry costs the broker many deliveries' work, and
 # fresh messages would wait behind that. So failures do not deepen the secondary pool's prefetch.
 MOST_MOVING = {QueueRole.PRIMARY: 4000, QueueRole.SECONDARY: 0}

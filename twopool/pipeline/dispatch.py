@@ -7,7 +7,7 @@ from typing import Protocol
 
 from twopool.clock import Clock
 from twopool.pipeline.execute import Execution
-from twopool.pipeline.job import Job, Run
+from twopool.pipeline.job import Job, Run, count_calls
 from twopool.pipeline.leases import Leases
 from twopool.pipeline.outcomes import Outcomes
 from twopool.pipeline.schedule import Scheduler
@@ -45,7 +45,7 @@ class Dispatcher:
         self._may_start = may_start
         self._now = clock.monotonic
         self._on_fault = on_fault
-        self._asking = 0  # runs that wait for the store
+        self._asking = 0  # calls that wait for the store
         self._is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -93,14 +93,14 @@ class Dispatcher:
 
     def _start(self, runs: list[Run], now: float) -> None:
         if self.cancels is not None and self.cancels.is_needed():
-            self._asking += len(runs)
+            self._asking += count_calls(runs)
             self._send(self._look_up(self.cancels, runs))
         else:
             self._start_wanted(runs, now)
 
     async def _look_up(self, cancels: CancelLookup, runs: list[Run]) -> None:
         await cancels.mark([job for run in runs for job in run.jobs])
-        self._asking -= len(runs)
+        self._asking -= count_calls(runs)
         if self._may_start():
             self._start_wanted(runs, self._now())
         else:
@@ -115,7 +115,7 @@ class Dispatcher:
         if self._leases is None:
             self._execution.start(runs)
         else:
-            self._asking += len(runs)
+            self._asking += count_calls(runs)
             self._send(self._acquire(self._leases, runs))
 
     async def _acquire(self, leases: Leases, asked: list[Run]) -> None:
@@ -124,7 +124,7 @@ class Dispatcher:
             runs = [run for run in asked if run.lease is not None]
         scheduler.refused(len(asked), refusals, self._now())
         verdicts = await leases.acquire(runs, scheduler.claim(runs))
-        self._asking -= len(asked)
+        self._asking -= count_calls(asked)
         needed = scheduler.decide(runs, verdicts, self._now())
         if len(needed) < len(runs):
             self._send(leases.release([run for run in runs if not run.jobs], have_ended=False))

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 
 from twopool.clock import Clock
-from twopool.executors.base import Executors, Result, RunnerId, Work
+from twopool.executors.base import Executors, Result, RunnerId
+from twopool.executors.packing import Work
 from twopool.log_limit import LogLimit
-from twopool.pipeline.job import Job, Run
+from twopool.pipeline.job import Run, count_calls
 from twopool.policy.retry import Failure
 
 log = logging.getLogger("twopool.worker")
@@ -26,7 +27,7 @@ class Execution:
     def __init__(
         self, executors: Executors, runner: RunnerId, slots: int, timeout: float, clock: Clock
     ) -> None:
-        self.runs: dict[int, Run] = {}
+        self.runs: dict[int, Run] = {}  # by number; a series by that of its first call
         self.overdue: dict[int, Run] = {}  # given up on, and still going
         self.on_runs_ended: Runs = lambda _: None
         self.on_runs_returned: Runs = lambda _: None
@@ -35,7 +36,7 @@ class Execution:
         self._slots = slots
         self._timeout = timeout
         self._now = clock.monotonic
-        self._number = 0
+        self._number = 1  # of the next call
         self._timing_out: set[int] = set()
         self._mean = math.inf  # seconds, of recent runs
         self._ahead = 0
@@ -45,6 +46,10 @@ class Execution:
         self._extra = {"route": runner.route, "pool": runner.pool.value}
         self._faults = LogLimit(log, f"{runner.route} failed", self._extra)
         self.executor = executors.open(runner, slots, self)
+
+    @property
+    def busy_slots(self) -> int:
+        return min(count_calls(list(self.runs.values())), self._slots)
 
     def room(self, *, ahead: bool) -> int:
         extra = self._ahead if ahead and self._ahead and self.executor.takes_ahead else 0
@@ -56,13 +61,18 @@ class Execution:
         now = self._count_busy_time()
         shared: list[Work] = []
         isolated: list[Work] = []
-        for number, run in enumerate(runs, self._number + 1):
-            run.sent = now
+        for run in runs:
+            run.sent, jobs, number = now, run.jobs, self._number
             self.runs[number] = run
-            jobs = run.jobs
-            work = (number, jobs[0].pack()) if len(jobs) == 1 else (number, *map(Job.pack, jobs))
-            (isolated if run.is_isolated else shared).append(work)
-        self._number += len(runs)
+            if run.is_series:
+                shared += [Work(j.delivery, j.extras(), n) for n, j in enumerate(jobs, number)]
+                self._number += len(jobs)
+            else:
+                work = Work(jobs[0].delivery, jobs[0].extras(), number)
+                if len(jobs) > 1:
+                    work.others = [job.pack() for job in jobs[1:]]
+                (isolated if run.is_isolated else shared).append(work)
+                self._number += 1
         self._is_ahead |= self._ahead > 0
         if shared:
             self.executor.submit(shared)
@@ -70,11 +80,12 @@ class Execution:
             self.executor.submit(isolated, isolated=True)
 
     def tick(self, now: float) -> None:
-        oldest = next(iter(self.runs.values()), None)
+        oldest = self.runs.get(min(self.runs, default=0))
         if oldest is None or now - oldest.sent < min(LONGEST_AHEAD, self._timeout):
             return
         if not self._is_ahead and now - oldest.sent < self._timeout:
             return
+        self._split_series()
         running = self.executor.running()
         for number, began in running.items():
             run = self.runs.get(number)
@@ -94,7 +105,8 @@ class Execution:
         """Cancel and return all runs. The result is those that had begun."""
         self.executor.recall()
         running = self.executor.running()
-        runs = self._take(list(self.runs))
+        self._split_series()
+        runs = self._take(sorted(self.runs))
         self.overdue |= runs
         for number, run in runs.items():
             run.was_cut = number in running
@@ -115,22 +127,30 @@ class Execution:
 
     def on_ended(self, results: list[Result]) -> None:
         self._count_busy_time()
-        ended, late, take, seconds = [], [], self.runs.pop, 0.0
-        for number, began, ended_at, report in results:
-            if (run := take(number, None)) is not None:
-                run.began, run.ended = began, ended_at
-                seconds += ended_at - began
-                if report is not None:
-                    _read_report(run, report)
-                ended.append(run)
-            elif number in self.overdue:
-                late.append(self.overdue.pop(number))
+        ended: list[Run] = []
+        late: list[Run] = []
+        calls, seconds = 0, 0.0
+        for number, count, began, ended_at, report in results:
+            after, each = number + count, (ended_at - began) / count
+            while number < after:
+                if run := self.runs.pop(number, None) or self._take([number]).get(number):
+                    if (size := run.calls) > after - number:
+                        self.runs[after] = run.cut(size := after - number)
+                    run.began = began
+                    run.ended = began = began + each * size
+                    if report is not None:
+                        _read_report(run, report)
+                    ended.append(run)
+                    number, calls, seconds = number + size, calls + size, seconds + each * size
+                else:
+                    late += filter(None, [self.overdue.pop(number, None)])
+                    number += 1
         if late:
             self.on_overdue_ended(late)
         if ended:
             if self._timing_out:
                 self._timing_out.intersection_update(self.runs)
-            self._follow_pace(len(ended), seconds)
+            self._follow_pace(calls, seconds)
             self.on_runs_ended(ended)
         else:
             self.on_change()
@@ -179,8 +199,14 @@ class Execution:
 
     def _take(self, numbers: list[int]) -> dict[int, Run]:
         self._count_busy_time()
+        self._split_series()
         self._timing_out.difference_update(numbers)
         return {number: self.runs.pop(number) for number in numbers if number in self.runs}
+
+    def _split_series(self) -> None:
+        """So that each call can be found by its number."""
+        for first, series in [each for each in self.runs.items() if each[1].is_series]:
+            self.runs.update(enumerate(series.split(), first))
 
     def _end_overdue(self, numbers: list[int]) -> None:
         if late := [self.overdue.pop(number) for number in numbers if number in self.overdue]:

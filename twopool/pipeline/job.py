@@ -3,7 +3,8 @@
 Both are made for every message, and a `Struct` is made in a third of the time of a dataclass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from msgspec import Struct
@@ -11,9 +12,9 @@ from msgspec import Struct
 from twopool.bodies.decode import Decoder, decode_json
 from twopool.broker.port import Subscription
 from twopool.envelope import Envelope
-from twopool.executors.packing import Packed, pack
+from twopool.executors.packing import Packed, pack_extras
 from twopool.headers import Headers, QueueRole
-from twopool.message import Message, about
+from twopool.message import Message, Setting, about
 from twopool.policy.cancels import Sending, sending_of
 from twopool.policy.dedup import Claim, Stamp, Ticket
 from twopool.policy.limits import Grant
@@ -63,11 +64,13 @@ class Job(Struct, eq=False):
         return twin
 
     def pack(self) -> Packed:
+        return Packed(self.delivery, self.extras())
+
+    def extras(self) -> bytes:
         if self.envelope is None and self.token is None and self.group is None and self.copies == 1:
-            it = self.delivery
-            return it.tag, False, it.address, it.properties, it.body, None
+            return b""
         token = None if self.token is None else self.token.number
-        return pack(self.delivery, self.envelope, self.copies, self.group, token)
+        return pack_extras(self.delivery, self.envelope, self.copies, self.group, token)
 
     @property
     def headers(self) -> Headers:
@@ -79,7 +82,7 @@ class Job(Struct, eq=False):
 
     def message(self, decode: Decoder = decode_json) -> Message[Any]:
         """With no state, and none of the user's code."""
-        message: Message[Any] = Message(self.delivery, self.envelope, self.role, None, decode)
+        message: Message[Any] = Message(self.delivery, self.envelope, _setting(self.role, decode))
         message._group = self.group
         return message
 
@@ -123,6 +126,11 @@ class Job(Struct, eq=False):
             self.envelope.headers = self.envelope.headers._replace(attempts=fewest)
 
 
+@cache
+def _setting(role: QueueRole, decode: Decoder) -> Setting:
+    return Setting(role, None, decode)
+
+
 class Lease:
     """The store's leave for a run, which holds only as long as the view's `epoch` does."""
 
@@ -135,9 +143,14 @@ class Lease:
 
 
 class Run(Struct, eq=False):
-    """One call of the handler. Each stage fills in its part."""
+    """One call of the handler, or a series of them. Each stage fills in its part.
+
+    A series has a call for each job. It spares the stages their work for each message, and is cut
+    wherever its calls fare differently. So one that ends whole has succeeded.
+    """
 
     jobs: list[Job]
+    is_series: bool = False
     is_isolated: bool = False  # it may end its process, and so gets one to itself
     group: str | None = None
     lease: Lease | None = None
@@ -156,8 +169,31 @@ class Run(Struct, eq=False):
     # store had forgotten the run.
     endings: dict[Job, tuple[Stamp, bool, bool]] | None = None
 
+    @property
+    def calls(self) -> int:
+        return len(self.jobs) if self.is_series else 1
+
+    def cut(self, calls: int) -> "Run":
+        """Keep so many calls of a series, and return the rest."""
+        rest = Run(self.jobs[calls:], True, lease=self.lease, sent=self.sent)
+        self.jobs = self.jobs[:calls]
+        if self.tickets:
+            kept = len([job for job in self.jobs if job.claim is not None])
+            self.tickets, rest.tickets = self.tickets[:kept], self.tickets[kept:]
+        return rest
+
+    def split(self) -> list["Run"]:
+        """A run for each call of a series."""
+        tickets = {each[0]: [each] for each in self.tickets}
+        return [
+            Run([job], lease=self.lease, tickets=tickets.get(job, ()), sent=self.sent)
+            for job in self.jobs
+        ]
+
     def again(self, jobs: list[Job] | None = None) -> "Run":
         """A new run, of all these jobs or of some."""
-        run = Run(self.jobs if jobs is None else jobs)
-        run.is_isolated = self.is_isolated
-        return run
+        return Run(self.jobs if jobs is None else jobs, self.is_series, self.is_isolated)
+
+
+def count_calls(runs: Iterable[Run]) -> int:
+    return sum([run.calls for run in runs])

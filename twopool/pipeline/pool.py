@@ -105,8 +105,15 @@ class Pool:
         if (group := spec.route.group) is not None:
             is_limited = spec.route.has_fleet_limits or self.throttle.limits(spec.role)
             groups = FairQueue(spec.slots, group.concurrency, is_limited)
-        batch = spec.handler.batch
-        self.scheduler = Scheduler(spec.role, spec.buffer, batch, self.throttle, groups)
+        counts_runs = bool(group or spec.route.has_fleet_limits or self.throttle.breaker)
+        self.scheduler = Scheduler(
+            spec.role,
+            spec.buffer,
+            spec.handler.batch,
+            self.throttle,
+            groups,
+            in_series=not counts_runs,
+        )
         self._dispatcher = Dispatcher(
             self.scheduler,
             Leases(spec, view) if Leases.are_needed(spec) else None,
@@ -240,6 +247,8 @@ class Pool:
     def _receive(self, jobs: list[Job]) -> None:
         try:
             self._admission.add(jobs)
+            if self.consumers[0].is_outgrown and not self.pauses.reasons:
+                self._follow_demand(self._services.clock.monotonic())
         except Exception as fault:
             self._services.on_fault(fault)
         self._keep_ticking()

@@ -35,7 +35,7 @@ _NEXT_FRAME = struct.Struct(
 _SETTLE = struct.Struct(">BHIIQBB")
 
 
-class Delivery(Struct, eq=False, gc=False):
+class Delivery(Struct, array_like=True, eq=False, gc=False):
     """A message as the broker sent it. Nothing is decoded until it is read."""
 
     tag: int
@@ -51,6 +51,9 @@ class Delivery(Struct, eq=False, gc=False):
     @property
     def routing_key(self) -> str:
         return read_address(self.address)[1]
+
+    def __repr__(self) -> str:
+        return f"<Delivery {self.tag}, {len(self.body)} bytes>"  # a body may hold secrets
 
 
 class Confirm(NamedTuple):

@@ -76,7 +76,7 @@ def _series(pool: Pool) -> Iterator[tuple[str, list[float]]]:
     if meter.batch_sizes is not None:
         yield f"batch_size {labels}", meter.batch_sizes.read()
     yield f"slots {labels}", [spec.slots]
-    yield f"slots_in_use {labels}", [min(len(pool.execution.runs), spec.slots)]
+    yield f"slots_in_use {labels}", [pool.execution.busy_slots]
     yield f"hung_runs {labels}", [len(pool.execution.overdue)]
     yield f"prefetch {labels}", [pool.consumers[0].prefetch]
     yield f"paused {labels}", [int(Pause.OPERATOR in pool.pauses.reasons)]

@@ -99,7 +99,7 @@ class Reporting:
         active = [pool for pool in pools if Pause.STANDBY not in pool.pauses.reasons]
         return RouteReport(
             slots={p.spec.role: p.spec.slots for p in pools},
-            busy={p.spec.role: min(len(p.execution.runs), p.spec.slots) for p in pools},
+            busy={p.spec.role: p.execution.busy_slots for p in pools},
             longest_run=round(self._clock.monotonic() - min(sent), 3) if sent else None,
             serving=[p.spec.role for p in active if p.is_attached],
             paused=[p.spec.role for p in pools if Pause.OPERATOR in p.pauses.reasons],

@@ -29,6 +29,7 @@ from twopool.worker.worker import STEP, Options, Worker
 log = logging.getLogger("twopool.worker")
 
 COLLECT_EVERY = 20_000  # new objects; Python's own 700 are passed by one read of the socket
+KEEP_BLOCKS = 8 << 20  # bytes; or the buffers of each read would be mapped and faulted in anew
 
 
 class Standalone:
@@ -58,6 +59,7 @@ class Standalone:
     def run_with_processes(self, set_up_log: Callable[[], None]) -> None:
         launcher = Launcher(self._load)
         gc.set_threshold(COLLECT_EVERY)  # in this process alone, which has none of the user's code
+        bytes(KEEP_BLOCKS)  # once it has freed such a block, glibc reuses smaller ones
         self._output.start()
         set_up_log()  # only now, or the application would find logging set up already
 

@@ -17,8 +17,9 @@ from twopool.clock import Clock
 from twopool.errors import TwopoolError
 from twopool.executors import loop
 from twopool.executors.application import Application
-from twopool.executors.base import RunnerId, Work
+from twopool.executors.base import ParkFacts, RunnerId
 from twopool.executors.host import Host, Runner
+from twopool.executors.packing import decode_packed, decode_work
 from twopool.executors.processes import fork_server
 from twopool.executors.processes.layout import SharedMemory
 from twopool.executors.processes.pipe import Pipe, frame, receive
@@ -135,8 +136,8 @@ class Child:
             fork_server.end(OUT_OF_MEMORY)
         self._pipe.send("ended", index, results)
 
-    def _on_run(self, index: int, work: list[Work]) -> None:
-        self._runner(index).submit(work)
+    def _on_run(self, index: int, work: bytes) -> None:
+        self._runner(index).submit(decode_work(work))
 
     def _on_cancel(self, index: int, number: int, timed_out: bool) -> None:
         self._pipe.send("cancelled", index, number, self._runner(index).cancel(number, timed_out))
@@ -144,8 +145,8 @@ class Child:
     def _on_forget(self, index: int, tokens: list[int]) -> None:
         self._host.forget(self._ids[index], tokens)
 
-    def _on_parked(self, route: str, pool: str, *rest: Any) -> None:
-        self._host.parked(route, QueueRole(pool), *rest)
+    def _on_parked(self, route: str, pool: str, message: bytes, facts: ParkFacts) -> None:
+        self._host.parked(route, QueueRole(pool), decode_packed(message), facts)
 
     def _on_ping(self) -> None:
         self._pipe.send("pong")

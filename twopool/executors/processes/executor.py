@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 
-from twopool.executors.base import Listener, RunnerId, Work
+from twopool.executors.base import Listener, RunnerId
+from twopool.executors.packing import Work
 from twopool.executors.processes.pool import ProcessPool
 from twopool.executors.processes.process import HandlerProcess
 from twopool.executors.run_table import Assigned
@@ -74,7 +75,7 @@ class ProcessExecutor:
         unplaced = [*self._waiting, *self._isolated]
         self._waiting, self._isolated = [], deque()
         self._dedicated.wanted.pop(self, None)
-        self._listener.on_returned([each[0] for each in unplaced])
+        self._listener.on_returned([each.number for each in unplaced])
 
     def cancel(self, number: int, *, timed_out: bool) -> None:
         cause = self._timeout if timed_out else None

@@ -13,7 +13,7 @@ from typing import Any
 from twopool.errors import TwopoolError
 from twopool.executors import hooks
 from twopool.executors.base import KEY_SLOTS, Listener, ParkFacts, RunnerId
-from twopool.executors.packing import BODY, Packed
+from twopool.executors.packing import Packed, encode
 from twopool.executors.processes.child import FAILED_TO_LEAVE
 from twopool.executors.processes.executor import ProcessExecutor
 from twopool.executors.processes.launcher import Description, Launcher
@@ -102,7 +102,7 @@ class ProcessExecutors:
     def parked(self, route: str, pool: QueueRole, message: Packed, facts: ParkFacts) -> None:
         if self._application.has_hooks and hooks.has_room(len(self._unheard), self._unheard_bytes):
             self._unheard.append((route, pool.value, message, facts))
-            self._unheard_bytes += len(message[BODY])
+            self._unheard_bytes += len(message.delivery.body)
             self._tell_hooks()
 
     def begin_stop(self) -> None:
@@ -186,8 +186,8 @@ class ProcessExecutors:
         for process in self._hook_pool.usable[:1]:
             while self._unheard and process.forked.pipe.unsent < hooks.MOST_WAITING_BYTES:
                 route, pool, message, facts = self._unheard.popleft()
-                self._unheard_bytes -= len(message[BODY])
-                process.forked.pipe.send("parked", route, pool, message, facts)
+                self._unheard_bytes -= len(message.delivery.body)
+                process.forked.pipe.send("parked", route, pool, encode(message), facts)
 
     def _pools(self) -> list[ProcessPool]:
         return [*self._shared.values(), *self._dedicated.values()]

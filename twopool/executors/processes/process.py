@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from twopool.executors.base import Listener, Result, RunnerId, Work
+from twopool.executors.base import Listener, Result, RunnerId
+from twopool.executors.packing import Work, encode
 from twopool.executors.processes.child import ABOUT_TO_BE_KILLED, OUT_OF_MEMORY
 from twopool.executors.processes.launcher import Forked, describe_ending
 from twopool.executors.processes.layout import SharedMemory
@@ -85,8 +86,8 @@ class HandlerProcess:
 
     def submit(self, runner: RunnerId, work: list[Work]) -> None:
         self.used_at = self._loop.time()
-        self.assigned[runner].numbers.update([each[0] for each in work])
-        self._send("run", self._indexes[runner], work)
+        self.assigned[runner].numbers.update([each.number for each in work])
+        self._send("run", self._indexes[runner], encode(work))
 
     def cancel(self, runner: RunnerId, number: int, cause: Failure | None, is_plain: bool) -> None:
         if is_plain:
@@ -161,7 +162,7 @@ class HandlerProcess:
         for (runner, each), numbers in zip(list(self.assigned.items()), suspects, strict=True):
             cause = self._cause(status, (runner, numbers[0])) if numbers and count == 1 else None
             others = sorted(each.numbers.difference(numbers))
-            late: list[Result] = [(number, 0, 0, None) for number in each.cancelled]
+            late: list[Result] = [(number, 1, 0, 0, None) for number in each.cancelled]
             each.numbers.clear()
             each.cancelled.clear()
             each.listener.on_ended(late)

@@ -37,8 +37,14 @@ class ReadyQueue:
         self._runs.extendleft(reversed(runs))
 
     def take(self, count: int, now: float) -> list[Run]:
-        take = self._runs.popleft
-        return [take() for _ in range(min(count, len(self._runs)))]
+        """Runs with so many calls at most."""
+        runs = []
+        while count > 0 and self._runs:
+            runs.append(run := self._runs.popleft())
+            if (calls := run.calls) > count:
+                self._runs.appendleft(run.cut(count))
+            count -= calls
+        return runs
 
     def finished(self, runs: list[Run]) -> None:
         """Each run that was taken comes by here once, whether or not it ran."""
@@ -51,10 +57,11 @@ class ReadyQueue:
         return removed
 
     def remove_last(self, count: int) -> list[Job]:
-        """Whole runs, until they have this many jobs."""
+        """So many jobs, or more if that would cut a batch."""
         removed: list[Job] = []
         while self._runs and len(removed) < count:
-            removed += reversed(self._runs.pop().jobs)
+            kept = self._runs[-1].calls - (count - len(removed))
+            removed += reversed((self._runs[-1].cut(kept) if kept > 0 else self._runs.pop()).jobs)
         return removed[::-1]
 
 

@@ -17,6 +17,9 @@ from twopool.policy.limits import Refusal
 from twopool.policy.retry import downstream_works
 from twopool.policy.throttle import Throttle
 
+LONGEST_SERIES = 100
+_SUSPECT = QueueRole.SUSPECT  # Python 3.11 is slow to look up an enum's member
+
 
 class Scheduler:
     """A job folds into a duplicate or waits: in the buffer, and then for a slot.
@@ -32,7 +35,11 @@ class Scheduler:
         batch: bool,
         throttle: Throttle,
         groups: FairQueue | None = None,
+        *,
+        in_series: bool = False,
     ) -> None:
+        """`in_series` suits a route on which no limit or breaker counts each run."""
+        self._in_series = in_series
         self.groups = groups
         self.flushes: Counter[Trigger] = Counter()
         self._role = role
@@ -79,23 +86,15 @@ class Scheduler:
         return min(flush_at + TIMER_SLACK, *waits)
 
     def add(self, jobs: list[Job], now: float) -> None:
-        waiting, suspect = [], QueueRole.SUSPECT
-        buffer, fold = self._buffer, self._duplicates.fold
-        for job in jobs:
-            if job.role is suspect:  # alone, and at once: any crash counts against it
-                self._ready.put_first([_isolated(job)])
-            elif buffer is None:
-                if job.claim is None or not fold(job):
-                    waiting.append(Run([job]))
-            else:
-                size = len(job.delivery.body)
-                if job.claim is None or not (survivor := fold(job)):
-                    self._put_in_buffer(buffer, job, now)
-                elif survivor in self._buffered:  # no other may keep the buffer from going idle
-                    growth = size - len(job.delivery.body)  # `job` has the loser now
-                    if trigger := buffer.fold(growth, now):
-                        self.flush(trigger)
-        self._ready.add(waiting)
+        if suspects := [job for job in jobs if job.role is _SUSPECT]:
+            # Alone, and at once: any crash counts against them.
+            self._ready.put_first([Run([job], is_isolated=True) for job in suspects])
+            jobs = [job for job in jobs if job.role is not _SUSPECT]
+        if self._buffer is None:
+            fold = self._duplicates.fold
+            self._add_singly([job for job in jobs if job.claim is None or not fold(job)])
+        else:
+            self._add_to_buffer(self._buffer, jobs, now)
 
     def take(self, count: int, now: float) -> list[Run]:
         self.advance(now)
@@ -204,7 +203,7 @@ class Scheduler:
                 for each in _by_group(jobs):
                     self._ready.add(list(map(Run, batches(each, attrgetter("batch_limit")))))
             else:
-                self._ready.add([Run([job]) for job in jobs])
+                self._add_singly(jobs)
 
     def hurry(self, now: float) -> None:
         """End every wait for a window: the prefetch has no room left for such jobs."""
@@ -231,6 +230,23 @@ class Scheduler:
             self._duplicates.close(job)
         return jobs
 
+    def _add_singly(self, jobs: list[Job]) -> None:
+        if self._in_series:
+            starts = range(0, len(jobs), LONGEST_SERIES)
+            self._ready.add([Run(jobs[at : at + LONGEST_SERIES], True) for at in starts])
+        else:
+            self._ready.add([Run([job]) for job in jobs])
+
+    def _add_to_buffer(self, buffer: Buffer[Job], jobs: list[Job], now: float) -> None:
+        for job in jobs:
+            size = len(job.delivery.body)
+            if job.claim is None or not (survivor := self._duplicates.fold(job)):
+                self._put_in_buffer(buffer, job, now)
+            elif survivor in self._buffered:  # no other may keep the buffer from going idle
+                growth = size - len(job.delivery.body)  # `job` has the loser now
+                if trigger := buffer.fold(growth, now):
+                    self.flush(trigger)
+
     def _put_in_buffer(self, buffer: Buffer[Job], job: Job, now: float) -> None:
         if job.claim is not None:
             self._buffered.add(job)
@@ -239,8 +255,8 @@ class Scheduler:
 
     def _resume(self, jobs: list[Job], now: float) -> None:
         for job in jobs:
-            if job.role is QueueRole.SUSPECT:
-                self._ready.add([_isolated(job)])
+            if job.role is _SUSPECT:
+                self._ready.add([Run([job], is_isolated=True)])
             elif self._batch and self._buffer is not None:
                 self._put_in_buffer(self._buffer, job, now)
             else:
@@ -253,9 +269,3 @@ def _by_group(jobs: list[Job]) -> Iterable[list[Job]]:
     for job in jobs:
         groups[job.group].append(job)
     return groups.values()
-
-
-def _isolated(job: Job) -> Run:
-    run = Run([job])
-    run.is_isolated = True
-    return run
