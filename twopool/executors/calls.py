@@ -40,7 +40,10 @@ class Unpacker:
         return message
 
     def messages(self, work: Work) -> Messages:
-        return [self.message(work), *map(self.message, work.others)]
+        messages = [self.message(work)]
+        if work.others:
+            messages += map(self.message, work.others)
+        return messages
 
 
 class Call:

@@ -105,7 +105,7 @@ class ThreadRunner:
         return work, began, self._now(), messages, error
 
     def _call_with(self, number: int, messages: Messages) -> BaseException | None:
-        given = self._call.argument(messages)
+        given = messages[0] if self._call.is_direct else self._call.argument(messages)
         if given is None or (returned := self._function(given)) is None or is_finished(returned):
             return None
         # A plain decorator may hide an async function.
@@ -129,9 +129,11 @@ class ThreadRunner:
         for _ in range(count := len(self._ended)):
             work, began, ended, messages, error = self._ended.popleft()
             number = work.number
-            is_void = not messages or number in self._cancelled
-            self._cancelled.discard(number)
-            results.add(number, began, ended, self._call.report(work, messages, error, is_void))
+            is_void, report = not messages or number in self._cancelled, None
+            if is_void or not self._call.is_simple or error is not None or messages[0].failure is not None:
+                self._cancelled.discard(number)
+                report = self._call.report(work, messages, error, is_void)
+            results.add(number, began, ended, report)
         self._unreported -= count
         self._report(results.take())
 

@@ -14,8 +14,8 @@ from twopool.policy.retry import Failure
 log = logging.getLogger("twopool.worker")
 
 # A trip to the executor takes longer than a quick handler, so that is given its next runs early.
-AHEAD = 0.005  # seconds of work
-MOST_AHEAD = 2000
+AHEAD = 0.01  # seconds of work
+MOST_AHEAD = 5000
 LONGEST_AHEAD = 0.05  # a run that has not begun by then is taken back
 
 Runs = Callable[[list[Run]], None]
