@@ -3,10 +3,11 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
+
+from msgspec import Struct, field
 
 from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, level_header, number, read_number
 from twopool.wire import frames, tables
@@ -45,8 +46,7 @@ class Demotion(NamedTuple):
     own_ttl_ms: int
 
 
-@dataclass(slots=True)
-class Envelope:
+class Envelope(Struct):
     properties: Properties
     body: bytes
     headers: Headers
@@ -72,17 +72,22 @@ class Envelope:
         envelope._note_what_must_move()
         return envelope
 
-    def seal(self, headers: Headers, levels: tuple[int, ...] = ()) -> tuple[bytes, bytes]:
-        """The properties and body of a copy that carries these headers through these levels."""
+    def seal(
+        self, headers: Headers, levels: tuple[int, ...] = (), home: tuple[str, str] | None = None
+    ) -> tuple[bytes, bytes]:
+        """The properties and body of a copy that carries these headers through these levels.
+
+        Given its namespace and route as `home`, a retry's headers are abridged.
+        """
         fields, own = self.properties.fields | _PERSISTENT, self.properties.headers
         sealed = assemble(
-            fields, (tables.join(own) if own else b"") + _write_table(headers, levels)
+            fields, (tables.join(own) if own else b"") + _write_table(headers, levels, home)
         )
         if len(sealed) <= ROOM:
             return sealed, self.body
         # With no room for more headers, the properties travel at the front of the body.
         packed = self.properties.encode()
-        noted = _write_table(headers._replace(packed=len(packed)), levels)
+        noted = _write_table(headers._replace(packed=len(packed)), levels, home)
         return assemble(fields, noted), packed + self.body
 
     def _unpack(self, size: int) -> None:
@@ -104,6 +109,9 @@ class Envelope:
         for entry in entries and [entry for entry in entries if entry[0] == b"CC"]:
             entries.remove(entry)
             self.headers = self.headers._replace(cc=json.dumps(tables.read(entry[1]), default=repr))
+
+    def __repr__(self) -> str:
+        return f"<Envelope of {len(self.body)} bytes>"  # its contents may be secret
 
     def sent_fields(self) -> dict[str, Any]:
         """The properties as the producer set them, without the headers."""
@@ -136,7 +144,9 @@ class _Table(NamedTuple):
 def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table:
     own, noted, history = _sort(tables.split(raw))
     (headers, invalid), demotion = Headers.read(noted), None
-    if headers.routing_key is None:
+    if headers.is_abridged:
+        headers = headers.unabridged(*frames.read_address(address))
+    elif headers.routing_key is None:
         headers, demotion = _with_origin(headers, address, _death(history, primary_queue))
     count = history.get(b"x-delivery-count")
     return _Table(
@@ -145,7 +155,9 @@ def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table
 
 
 @lru_cache(maxsize=_RECENT)
-def _write_table(headers: Headers, levels: tuple[int, ...]) -> bytes:
+def _write_table(headers: Headers, levels: tuple[int, ...], home: tuple[str, str] | None) -> bytes:
+    if home is not None:
+        headers = headers.abridged(*home)
     marks = [(level_header(level).encode(), _SET) for level in levels]
     return tables.join(headers.entries() + marks)
 

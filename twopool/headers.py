@@ -93,6 +93,25 @@ class Headers(NamedTuple):
         pairs = zip(_FIELDS, self, strict=True)
         return [(header, _write(value)) for header, value in pairs if value is not None]
 
+    def abridged(self, namespace: str, route: str) -> Self:
+        """A retry's, less what `unabridged` can tell. Each header costs the broker at each hop."""
+        if self.last_failed is None or (self.exchange, self.routing_key) != (namespace, route):
+            return self
+        first_failed = None if self.first_failed == self.last_failed else self.first_failed
+        return self._replace(exchange=None, routing_key=None, first_failed=first_failed)
+
+    @property
+    def is_abridged(self) -> bool:
+        return self.routing_key is None and self.last_failed is not None
+
+    def unabridged(self, exchange: str, key: str) -> Self:
+        """In any queue, a retry's exchange starts with its namespace, and its key with its route."""
+        return self._replace(
+            exchange=exchange.partition(".")[0],
+            routing_key=key.partition(".")[0],
+            first_failed=self.first_failed or self.last_failed,
+        )
+
     def afresh(self) -> "Headers":
         """As for a replay: where the message came from stays, and its history goes."""
         return Headers(

@@ -27,7 +27,7 @@ def _copy() -> bytes:
     failure = Failure.of(DownstreamError("the downstream is broken"))
     move = after_failure(envelope.headers, failure, Schedule(), Clock().unix_ms(), 0)
     exchange, key, levels = NAMES.target(ROUTE, move.role, move.delay_ms)
-    sealed = envelope.seal(move.headers, levels)
+    sealed = envelope.seal(move.headers, levels, (NAMES.namespace, ROUTE))
     return frames.publish(1, frames.address(exchange, key), *sealed, frames.FRAME_MAX)
 
 

@@ -112,8 +112,9 @@ class Confirms:
 
     def on_signal(self, signal: Signal) -> None:
         match signal:
-            case Confirm(number, multiple, taken):
-                self._confirm(self._up_to(number) if multiple else [number], taken)
+            case Confirm():
+                numbers = self._up_to(signal.number) if signal.multiple else [signal.number]
+                self._confirm(numbers, signal.taken)
                 if not self._unconfirmed:
                     self._returned.clear()
                     if self._retired:

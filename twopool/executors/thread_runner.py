@@ -130,7 +130,8 @@ class ThreadRunner:
             work, began, ended, messages, error = self._ended.popleft()
             number = work.number
             is_void, report = not messages or number in self._cancelled, None
-            if is_void or not self._call.is_simple or error is not None or messages[0].failure is not None:
+            is_success = not is_void and error is None and messages[0].failure is None
+            if not (is_success and self._call.is_simple):
                 self._cancelled.discard(number)
                 report = self._call.report(work, messages, error, is_void)
             results.add(number, began, ended, report)

@@ -102,7 +102,8 @@ class Settler:
             move = self.order.carry(job, move)
         route = self._route if move.overflow is None else overflow(self._route, move.overflow)
         exchange, key, levels = self._names.target(route, move.role, move.delay_ms)
-        copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels))
+        home = (self._names.namespace, route) if levels else None
+        copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels, home))
         copy.add_done_callback(partial(self._copied, job, move, pause))
         self.moving[job] = (move, copy)
 

@@ -82,7 +82,5 @@ def has_expired(headers: Headers, now_ms: int) -> bool:
 
 
 def shorten(error: str) -> str:
-    if len(error) <= LONGEST_ERROR and error.isascii():
-        return error
     text = error[: LONGEST_ERROR + 1].encode(errors="backslashreplace").decode()
     return text if len(text) <= LONGEST_ERROR else text[: LONGEST_ERROR - 3] + "..."

@@ -1,6 +1,7 @@
 """What follows a failed run: another one, later, or the parked queue."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from twopool.config import Schedule
@@ -55,9 +56,14 @@ def after_failure(
     headers: Headers, failure: Failure, schedule: Schedule, now_ms: int, chance: float
 ) -> Move:
     """`chance` is a random number from 0 to 1."""
+    delay_ms = _delay_ms(failure, schedule, (headers.attempts or 0) + 1, chance)
+    return _next_move(headers, failure, schedule.attempts, now_ms, delay_ms)
+
+
+@lru_cache(maxsize=32)  # in an outage, messages that travel together fail alike
+def _next_move(headers: Headers, failure: Failure, most: int, now_ms: int, delay_ms: int) -> Move:
     attempt, is_alone = (headers.attempts or 0) + 1, failure.company == 1
     spends = failure.counted and not (failure.forgiven and failure.blames_downstream)
-    delay_ms = _delay_ms(failure, schedule, attempt, chance)
     if not spends:
         delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
     headers = headers._replace(
@@ -70,7 +76,7 @@ def after_failure(
         crashes=(headers.crashes or 0) + 1 if failure.crashed else None,
         again=None,
     )
-    is_last = is_alone and spends and attempt >= schedule.attempts
+    is_last = is_alone and spends and attempt >= most
     if is_alone and failure.reason is not None:
         return moves.park(headers, Reason(failure.reason), now_ms)
     if failure.crashed and (is_last or (headers.crashes or 0) >= CRASHES_TO_PARK):
@@ -78,7 +84,7 @@ def after_failure(
     if is_last:
         return moves.park(headers, Reason.EXHAUSTED, now_ms)
     if not is_alone and failure.counted:
-        size = _smaller_batch(failure.company, schedule.attempts - attempt)
+        size = _smaller_batch(failure.company, most - attempt)
         headers = headers._replace(batch=size)
     return moves.schedule(
         headers, now_ms, Outcome.RETRIED if failure.counted else Outcome.POSTPONED

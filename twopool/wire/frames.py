@@ -2,11 +2,10 @@
 
 import struct
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from twopool.wire.tables import Malformed, raw_text, short_string, text
 
@@ -56,7 +55,7 @@ class Delivery(Struct, array_like=True, eq=False, gc=False):
         return f"<Delivery {self.tag}, {len(self.body)} bytes>"  # a body may hold secrets
 
 
-class Confirm(NamedTuple):
+class Confirm(Struct, frozen=True):
     number: int
     multiple: bool
     taken: bool
@@ -78,8 +77,7 @@ class Blocked(NamedTuple):
 Signal = Confirm | Returned | Closed | Blocked
 
 
-@dataclass(slots=True)
-class Lifted:
+class Lifted(Struct):
     """What one read from the socket held, by channel."""
 
     deliveries: dict[int, list[Delivery]] = field(default_factory=dict)
@@ -124,6 +122,10 @@ class Splitter:
                 if end < size or kind not in (_METHOD, _HEADER, _BODY, _BEAT):
                     raise Malformed("the peer does not speak AMQP 0-9-1")
                 break
+            if kind == _METHOD and (method := _METHOD_ID.unpack_from(data, start)[0]) != _DELIVER:
+                _lift_method(method, channel, data[at : end + 1], lifted)
+                at = end + 1
+                continue
             if channel != current:
                 current = channel
                 content = self._contents.setdefault(channel, _Content())
@@ -136,7 +138,7 @@ class Splitter:
                 (content.missing,) = _BODY_SIZE.unpack_from(data, start + 4)
                 if content.delivery is not None:
                     content.delivery.properties = data[start + 12 : end]
-            elif kind == _METHOD and _METHOD_ID.unpack_from(data, start)[0] == _DELIVER:
+            elif kind == _METHOD:
                 if (after := _lift_whole(data, at, deliveries)) > at:
                     at = after
                     continue
@@ -146,7 +148,7 @@ class Splitter:
                 at = end + 1
                 continue
             else:
-                _lift_other(kind, channel, data[at : end + 1], lifted)
+                lifted.others.append(data[at : end + 1])
                 at = end + 1
                 continue
 
@@ -192,19 +194,17 @@ def _delivery_form(lead: bytes) -> tuple[struct.Struct, bytes, bytes]:
     return form, _END + bytes([_HEADER]) + lead[1:3], _END + bytes([_BODY]) + lead[1:3]
 
 
-def _lift_other(kind: int, channel: int, frame: bytes, lifted: Lifted) -> None:
-    method = _METHOD_ID.unpack_from(frame, 7)[0] if kind == _METHOD else None
-    signal = _signal(method, frame[11:-1])
-    if signal is not None:
+def _lift_method(method: int, channel: int, frame: bytes, lifted: Lifted) -> None:
+    if (signal := _signal(method, frame[11:-1])) is not None:
         lifted.signals.append((channel, signal))
-    if not isinstance(signal, Confirm | Returned):
+    if method not in (_ACK, _NACK, _RETURN):
         lifted.others.append(frame)
 
 
-def _signal(method: int | None, arguments: bytes) -> Signal | None:
+def _signal(method: int, arguments: bytes) -> Signal | None:
     if method in (_ACK, _NACK):
         number, flags = _TAG.unpack_from(arguments)
-        return Confirm(number, multiple=flags & 1 == 1, taken=method == _ACK)
+        return Confirm(number, flags & 1 == 1, method == _ACK)
     if method == _RETURN:
         return Returned(arguments[3 + arguments[2] :])
     if method in _CLOSES:
@@ -240,7 +240,7 @@ def publish(channel: int, to: bytes, properties: bytes, body: bytes, frame_max: 
     header = _CONTENT_HEADER.pack(_HEADER, channel, 12 + len(properties), 60, 0, len(body))
     parts = [_publish_method(channel, to), header, properties, _END]
     step = frame_max - _OVERHEAD
-    if 0 < len(body) <= step:
+    if 0 < len(body) <= step:  # the loop would take a third as long again
         parts += (_FRAME.pack(_BODY, channel, len(body)), body, _END)
         return b"".join(parts)
     for start in range(0, len(body), step):

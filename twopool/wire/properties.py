@@ -1,8 +1,9 @@
 """A message's basic properties, each kept as the bytes that its producer sent."""
 
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, Self
+
+from msgspec import Struct, field
 
 from twopool.wire import tables
 from twopool.wire.tables import Entry, Malformed
@@ -49,8 +50,7 @@ def has_type(raw: bytes) -> bool:
     return raw[1] & 0x20 != 0
 
 
-@dataclass(slots=True)
-class Properties:
+class Properties(Struct):
     fields: dict[str, bytes] = field(default_factory=dict)
     headers: list[Entry] = field(default_factory=list)
 

@@ -67,6 +67,10 @@ class StoredMessage:
         return self._layout if self._layout.derived.get(type(self)) else None
 
     @property
+    def names_its_origin(self) -> bool:
+        return b"twopool-routing-key" in self._layout.places
+
+    @property
     def body(self) -> bytes:
         return self.delivery.body if self.plain_layout else self.opened[0].body
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from twopool.envelope import Envelope
 from twopool.headers import Headers, header_name, value_reader
-from twopool.wire.frames import Delivery
+from twopool.wire.frames import Delivery, read_address
 from twopool.wire.layout import Layout, Name, Picker
 from twopool.wire.properties import Properties
 
@@ -43,7 +43,10 @@ class Opening(NamedTuple):
             dict(zip(self.fields, fields(raw), strict=False)),
             list(zip(self.own, own(raw), strict=False)),
         )
-        return Envelope(properties, delivery.body, Headers._make(self.arrange(values)))
+        headers = Headers._make(self.arrange(values))
+        if headers.is_abridged:
+            headers = headers.unabridged(*read_address(delivery.address))
+        return Envelope(properties, delivery.body, headers)
 
 
 def learn_opening(

@@ -48,7 +48,13 @@ class Waiting(Messages):
 
     def _seal_due(self, message: StoredMessage) -> tuple[bytes, bytes]:
         envelope, headers = message.opened
-        return envelope.seal(headers._replace(due=self._began_ms, replayed=self._began_ms))
+        # Only as it was: the rewriter takes all messages of one layout to be treated alike.
+        home = (
+            None if message.names_its_origin else (self._live.names.namespace, message.facts.route)
+        )
+        return envelope.seal(
+            headers._replace(due=self._began_ms, replayed=self._began_ms), (), home
+        )
 
     def _queues(self) -> list[str]:
         return [self._live.names.level(level) for level in reversed(range(LEVELS))]
