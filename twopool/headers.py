@@ -105,7 +105,7 @@ class Headers(NamedTuple):
         return self.routing_key is None and self.last_failed is not None
 
     def unabridged(self, exchange: str, key: str) -> Self:
-        """In any queue, a retry's exchange starts with its namespace, and its key with its route."""
+        """A retry's exchange always starts with its namespace, and its key with its route."""
         return self._replace(
             exchange=exchange.partition(".")[0],
             routing_key=key.partition(".")[0],

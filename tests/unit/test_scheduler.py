@@ -17,7 +17,7 @@ from twopool.policy.dedup import Claim, Covered, Ticket
 from twopool.policy.limits import Refusal
 from twopool.policy.throttle import Throttle
 
-TICKET = Ticket(*[0] * len(Ticket._fields))
+TICKET = Ticket(0, 0)
 
 
 def scheduler(*, buffer=None, batch=False, groups=None, **route):

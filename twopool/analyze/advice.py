@@ -5,9 +5,12 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from twopool.analyze.replay import Result, Traffic, replay
@@ -60,6 +63,9 @@ class Trial(NamedTuple):
     result: Result
 
 
+_Map = Callable[..., Iterator[Trial]]
+
+
 class Advice(NamedTuple):
     trial: Trial  # with the advised concurrency
     toml: str
@@ -87,14 +93,19 @@ class Adviser:
             trace.heading.seconds if is_whole else trace.times[self._count] / 1e6, 0.001
         )
 
-    def study(self, progress: Progress) -> Study:
+    def study(self, progress: Progress, meanwhile: Callable[[], object]) -> Study:
+        """It calls `meanwhile` once other processes have their work."""
         settings = self._settings() if self._count else []
         is_answerable = self._question.kind and self._question.cost is not None
         allowed = self._allowed(settings) if is_answerable else []
         trials: dict[str, Trial] = {}
         advice = None
-        with progress.bar("replaying", len(settings)) as advance:
-            for trial in self._try_all(settings):
+        cores = min(os.cpu_count() or 1, len(settings), _MOST_PROCESSES)
+        at_once = cores if self._count >= _WORTH_PROCESSES else 1
+        with _mapping_on(at_once) as start, progress.bar("replaying", len(settings)) as advance:
+            tried = self._try_all(settings, start, at_once)
+            meanwhile()
+            for trial in tried:
                 trials[trial.setting.name] = trial
                 advance(1)
                 if trial.setting in allowed and all(each.name in trials for each in allowed):
@@ -121,25 +132,26 @@ class Adviser:
         fitting = [setting for setting in settings if setting.batch == self._question.batch]
         return [each for each in fitting if each.wait <= self._question.max_delay] or fitting[:1]
 
-    def _try_all(self, settings: list[Setting]) -> Iterator[Trial]:
+    def _try_all(self, settings: list[Setting], start: _Map, at_once: int) -> Iterator[Trial]:
         """Buffers are tried a few at a time, shortest first, until one is always full."""
-        cores = min(os.cpu_count() or 1, len(settings), _MOST_PROCESSES)
-        at_once = cores if self._count >= _WORTH_PROCESSES else 1
-        buffers = [setting for setting in settings if setting.buffer]
-        with _mapping_on(at_once) as start:
-            started = start(self._try, buffers[:at_once])
-            others = start(self._try, [setting for setting in settings if not setting.buffer])
+
+        def each_buffer(buffers: list[Setting], started: Iterator[Trial]) -> Iterator[Trial]:
             while buffers:
                 for trial in started:
                     same = buffers if trial.result.always_full else buffers[:1]
                     yield from (Trial(setting, trial.result) for setting in same)
                     buffers = buffers[len(same) :]
                 started = start(self._try, buffers[:at_once])
-            yield from others
+
+        buffers = [setting for setting in settings if setting.buffer]
+        first = start(self._try, buffers[:at_once])
+        others = start(self._try, [setting for setting in settings if not setting.buffer])
+        return chain(each_buffer(buffers, first), others)
 
     def _try(self, setting: Setting, slots: int = MOST_SLOTS, tolerable: float = math.inf) -> Trial:
         route = Route(**self._table(setting, slots))
-        return Trial(setting, replay(self._traffic, route, setting.batch, tolerable))
+        step = self._traffic.step_for(setting.wait)
+        return Trial(setting, replay(self._traffic, route, setting.batch, step, tolerable))
 
     def _choose(self, allowed: list[Trial]) -> Trial:
         """The shortest wait that does nearly as well as any."""
@@ -184,13 +196,15 @@ class Adviser:
 
 
 @contextmanager
-def _mapping_on(processes: int) -> Iterator[Callable[..., Iterator[Trial]]]:
+def _mapping_on(processes: int) -> Iterator[_Map]:
     """`map`, or one that starts at once on several cores."""
     if processes < 2:
         yield map
         return
     leave_ctrl_c_to_us = (signal.signal, (signal.SIGINT, signal.SIG_IGN))
-    with multiprocessing.get_context("spawn").Pool(processes, *leave_ctrl_c_to_us) as pool:
+    may_fork = sys.platform == "linux" and threading.active_count() == 1  # which spares the imports
+    context = multiprocessing.get_context("fork" if may_fork else "spawn")
+    with context.Pool(processes, *leave_ctrl_c_to_us) as pool:
         yield pool.imap
 
 

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import operator
 import statistics
 from array import array
 from bisect import bisect_left
@@ -45,8 +46,9 @@ class Profile:
 
 def profile(trace: Trace) -> Profile:
     count, seconds = len(trace), trace.heading.seconds
-    gaps = array("q", (later - earlier for earlier, later in itertools.pairwise(trace.times)))
+    gaps = array("q", map(operator.sub, trace.times[1:], trace.times))
     pause = max(SHORTEST_PAUSE, 10 * _median(gaps))
+    longest = max(gaps, default=0)
     without_key = trace.keys.count(NO_KEY)
     distinct, hottest = _count_keys(trace)
     return Profile(
@@ -56,8 +58,8 @@ def profile(trace: Trace) -> Profile:
         busiest_second=_busiest_second(trace.times),
         median_size=_median(trace.sizes),
         largest_size=max(trace.sizes, default=0),
-        bursts=bool(count) + sum(gap >= pause for gap in gaps),
-        longest_pause=max(gaps, default=0) / _SECOND,
+        bursts=bool(count) + (sum(map(pause.__le__, gaps)) if longest >= pause else 0),
+        longest_pause=longest / _SECOND,
         distinct_keys=distinct + without_key,
         without_key=without_key,
         duplicate_share=1 - (distinct + without_key) / count if count else 0,

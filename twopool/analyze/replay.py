@@ -5,6 +5,7 @@ Only what lies around the scheduler is simulated: the prefetch, the slots and th
 
 import math
 from array import array
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from twopool.collector import collecting_every
 from twopool.config import Route
 from twopool.headers import QueueRole
 from twopool.pipeline.demand import MOST_AHEAD
-from twopool.pipeline.job import Job, Run
+from twopool.pipeline.job import Job, Run, count_calls
 from twopool.pipeline.schedule import Scheduler
 from twopool.policy import dedup
 from twopool.policy.buffer import Trigger
@@ -27,10 +28,12 @@ from twopool.policy.prefetch import WORK_AHEAD
 from twopool.policy.throttle import Throttle
 
 # All that happens within one step is handled together, as a worker handles one read of its socket.
-STEP = 0.001  # seconds, at most
+STEP = 0.002  # seconds
+STEPS_A_WAIT = 100  # a setting that holds messages back for long is replayed in longer steps
 _NEAR = 1e-7  # times that differ by less do so through rounding
 _MANY_FLUSHES = 10
 _NO_SOURCE: Any = None
+_PRIMARY = QueueRole.PRIMARY
 
 
 @dataclass
@@ -58,19 +61,33 @@ class Traffic:
 
     def __init__(self, trace: Trace, cost: float) -> None:
         self.cost = cost
-        self.step = cost / math.ceil(cost / STEP) if cost else STEP
-        micros_a_step = self.step * 1e6
-        self.counts = Counter([round(time / micros_a_step) for time in trace.times])  # by step
+        self.times = trace.times
         # A key that comes once meets no copy, and it is far cheaper to replay without one.
         copies = Counter(trace.keys)
         self.keys = array("Q", [key if copies[key] > 1 else NO_KEY for key in trace.keys])
         self.sizes = trace.sizes
 
+    def step_for(self, wait: float) -> float:
+        """A whole number of steps make one call."""
+        longest = max(STEP, wait / STEPS_A_WAIT)
+        return self.cost / math.ceil(self.cost / longest) if self.cost else longest
 
-def replay(traffic: Traffic, route: Route, batch: bool, tolerable: float = math.inf) -> Result:
+    def arrivals(self, step: float) -> Iterator[tuple[int, float]]:
+        """How many are sent at each step that has any, and its time."""
+        times, micros_a_step, start = self.times, step * 1e6, 0
+        while start < len(times):
+            number = round(times[start] / micros_a_step)
+            end = bisect_left(times, (number + 0.5) * micros_a_step, start + 1)
+            yield end - start, number * step
+            start = end
+
+
+def replay(
+    traffic: Traffic, route: Route, batch: bool, step: float, tolerable: float = math.inf
+) -> Result:
     """It stops, with a result for part of the traffic, at a delay that is not `tolerable`."""
     with collecting_every(100_000):  # or the collector would walk each key's record over and over
-        return _Simulation(traffic, route, batch).play(tolerable)
+        return _Simulation(traffic, route, batch, step).play(tolerable)
 
 
 @lru_cache(maxsize=4096)
@@ -82,22 +99,25 @@ def _delivery(size: int) -> Any:
 class _Traced(Job):
     """A row of a trace."""
 
-    total_sent: float = 0.0
+    later: float = 0.0  # the sum of the seconds by which its copies came after `arrived`
     is_lost = can_expire = False
 
     def absorb(self, other: Any) -> None:
         assert self.claim is not None
         self.claim.absorb(other.claim)
-        self.copies += other.copies
-        self.total_sent += other.total_sent
-        if other.arrived < self.arrived:
+        if (after := other.arrived - self.arrived) >= 0:
+            self.later += other.later + after * other.copies
+        else:
+            self.later += other.later - after * self.copies
             self.arrived = other.arrived
+        self.copies += other.copies
 
 
 class _Simulation:
     """One primary pool."""
 
-    def __init__(self, traffic: Traffic, route: Route, batch: bool) -> None:
+    def __init__(self, traffic: Traffic, route: Route, batch: bool, step: float) -> None:
+        self._step = step
         self._result = Result()
         self._now = 0.0
         self._traffic = traffic
@@ -108,8 +128,8 @@ class _Simulation:
         )
         self._rules = Rules.of(route, secondary=False)
         self._records: defaultdict[bytes, Record] = defaultdict(Record)
-        self._scheduler = Scheduler(QueueRole.PRIMARY, route.buffer, batch, Throttle(route))
-        self._running: deque[tuple[float, list[Run]]] = deque()  # when they end, and the runs
+        self._scheduler = Scheduler(_PRIMARY, route.buffer, batch, Throttle(route), in_series=True)
+        self._running: deque[tuple[float, list[Run], int]] = deque()  # the end, runs and calls
         self._busy = 0
         self._slots = route.primary.concurrency
         self._prefetch = _prefetch(route, traffic.cost, batch)
@@ -117,9 +137,9 @@ class _Simulation:
         self._next_event = math.inf
 
     def play(self, tolerable: float) -> Result:
-        result, step = self._result, self._traffic.step
-        for number, count in self._traffic.counts.items():
-            self._deliver(count, number * step)
+        result = self._result
+        for count, sent in self._traffic.arrivals(self._step):
+            self._deliver(count, sent)
             if result.longest_delay > tolerable:
                 return result
         flushes = self._scheduler.flushes
@@ -139,18 +159,10 @@ class _Simulation:
             while self._next_event < sent - _NEAR or not self._room():
                 self._pass_time()
             self._move_to(sent)
-            at, role = micros(self._now), QueueRole.PRIMARY
+            at, rows = micros(self._now), islice(self._unsent, min(count, self._room()))
             jobs: list[Job] = [
-                _Traced(
-                    delivery,
-                    _NO_SOURCE,
-                    role,
-                    sent,
-                    None,
-                    None if key == NO_KEY else Claim(key, at),
-                    total_sent=sent,
-                )
-                for key, delivery in islice(self._unsent, min(count, self._room()))
+                _Traced(delivery, _NO_SOURCE, _PRIMARY, sent, None, Claim(key, at) if key else None)
+                for key, delivery in rows
             ]
             count -= len(jobs)
             self._held += len(jobs)
@@ -162,7 +174,7 @@ class _Simulation:
         return max(room, self._next_event == math.inf)
 
     def _pass_time(self) -> None:
-        step = self._traffic.step
+        step = self._step
         self._move_to(max(self._next_event, math.ceil(self._next_event / step - _NEAR) * step))
         self._dispatch()
 
@@ -170,8 +182,8 @@ class _Simulation:
         now = self._now = max(self._now, time)
         records, rules = self._records, self._rules
         while self._running and self._running[0][0] <= now + _NEAR:
-            runs, at = self._running.popleft()[1], micros(now)
-            self._busy -= len(runs)
+            (_, runs, calls), at = self._running.popleft(), micros(now)
+            self._busy -= calls
             for run in runs:
                 self._held -= len(run.jobs)
                 for _, claim, ticket in run.tickets:
@@ -194,16 +206,16 @@ class _Simulation:
     def _start(self, runs: list[Run]) -> None:
         if not runs:
             return
-        result, now = self._result, self._now
-        self._running.append((now + self._traffic.cost, runs))
-        self._busy += len(runs)
-        result.runs += len(runs)
+        result, now, calls = self._result, self._now, count_calls(runs)
+        self._running.append((now + self._traffic.cost, runs, calls))
+        self._busy += calls
+        result.runs += calls
         result.most_slots = max(result.most_slots, self._busy)
         delay, first = 0.0, now
         job: Any
         for run in runs:
             for job in run.jobs:
-                delay += now * job.copies - job.total_sent
+                delay += (now - job.arrived) * job.copies - job.later
                 if job.arrived < first:
                     first = job.arrived
         result.total_delay += delay

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Self
 
 from twopool.analyze.advice import Advice, Adviser, Question, Study, Trial
@@ -29,8 +30,9 @@ class Report:
     @classmethod
     def of(cls, trace: Trace, question: Question, progress: Progress) -> Self:
         question = question._replace(kind=question.kind or trace.heading.kind)
-        study = Adviser(trace, question).study(progress)
-        return cls(trace, question, profile(trace), study)
+        profiled = cache(lambda: profile(trace))
+        study = Adviser(trace, question).study(progress, meanwhile=profiled)
+        return cls(trace, question, profiled(), study)
 
     def as_json(self) -> dict[str, object]:
         heading, advice = self.trace.heading, self.study.advice

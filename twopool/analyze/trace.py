@@ -11,6 +11,7 @@ from typing import Annotated, BinaryIO, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from twopool.collector import collecting_every
 from twopool.config import Kind
 from twopool.config.route import KeySource
 from twopool.errors import ConfigError
@@ -90,7 +91,7 @@ def save(trace: Trace, path: Path) -> None:
 
 def load(path: Path) -> Trace:
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, collecting_every(100_000):
             return _read(file)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
@@ -142,9 +143,9 @@ def _add_rows(trace: Trace, lines: list[bytes]) -> None:
         raise ValueError(": its time is out of order, or past the trace's end")
     if len(trace) + len(rows) > trace.heading.messages:
         raise ValueError(f": the first line says {trace.heading.messages:,} messages in all")
-    trace.times.extend(times)
-    trace.keys.extend([int(key, 16) if key else NO_KEY for key in keys])
-    trace.sizes.extend(sizes)
+    trace.times.fromlist(list(times))
+    trace.keys.fromlist([int(key, 16) if key else NO_KEY for key in keys])
+    trace.sizes.fromlist(list(sizes))
 
 
 def _heading(line: bytes) -> Heading:

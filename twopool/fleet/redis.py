@@ -78,8 +78,8 @@ class RedisStore:
 
     async def finish(self, runs: Sequence[Finished], rules: Rules) -> list[Ending]:
         calls = [
-            (len(list(alike)), int(succeeded), number, began)
-            for ((number, began), succeeded), alike in groupby(runs, _RESULT)
+            (len(list(alike)), int(succeeded), ticket.number, ticket.began)
+            for (ticket, succeeded), alike in groupby(runs, _RESULT)
         ]
         keys = [key for key, _, _ in runs]
         endings: list[Ending] = []

@@ -77,15 +77,15 @@ class Claim(Struct, gc=False):
         return came_later if (mine is None) == (theirs is None) else theirs is None
 
 
-class Covered(NamedTuple):
+class Covered(Struct, frozen=True, gc=False):
     """Another run has done this copy's work."""
 
 
-class Wait(NamedTuple):
+class Wait(Struct, frozen=True, gc=False):
     span: int
 
 
-class Ticket(NamedTuple):
+class Ticket(Struct, frozen=True, gc=False):
     """Leave to run."""
 
     number: int
@@ -134,9 +134,9 @@ class Record(Struct, gc=False):
             self.opens[rules.pool] = 0
         if succeeded and rules.payload and rules.window:
             self.covers = max(self.covers, now + rules.window)
-        elif succeeded and ticket.began <= self.began:  # or else it may be from another clock
-            self.covers = max(self.covers, ticket.began)
-        if ticket != (self.runs, self.began):
+        elif succeeded and self.covers < ticket.began <= self.began:  # later, it is another clock's
+            self.covers = ticket.began
+        if ticket.number != self.runs or ticket.began != self.began:
             return True if self.runs else None
         self.busy_until = 0
         return False

@@ -254,13 +254,16 @@ class Scheduler:
             self.flush(trigger)
 
     def _resume(self, jobs: list[Job], now: float) -> None:
-        for job in jobs:
-            if job.role is _SUSPECT:
-                self._ready.add([Run([job], is_isolated=True)])
-            elif self._batch and self._buffer is not None:
+        if not jobs:
+            return
+        if suspects := [job for job in jobs if job.role is _SUSPECT]:
+            self._ready.add([Run([job], is_isolated=True) for job in suspects])
+            jobs = [job for job in jobs if job.role is not _SUSPECT]
+        if self._batch and self._buffer is not None:
+            for job in jobs:
                 self._put_in_buffer(self._buffer, job, now)
-            else:
-                self._ready.add([Run([job])])
+        else:
+            self._add_singly(jobs)
 
 
 def _by_group(jobs: list[Job]) -> Iterable[list[Job]]:
