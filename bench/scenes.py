@@ -83,6 +83,7 @@ _BATCHES = {"batch": True, "toml": _BUFFER}
 _MANY = TWOPOOL.plus("many", job={"publisher": "many"})
 _SAME_MESSAGE = BARE.plus("same-message", job={"same_message": True})
 _SAME_WORK = BARE.plus("same-work", module="bare_ladder", pools=("primary", "secondary"))
+_SAME_QUEUES = BARE.plus("same-queues", module="bare_waits", pools=("primary", "secondary"))
 _OUTBOX = TWOPOOL.plus("outbox", module="outbox")
 _OTHERS = (*PEERS, CELERY_TWO)
 
@@ -141,7 +142,7 @@ BACKLOGS = [
         "storm",
         "Fresh wait while 5,000 retries fail at once and return after 125 ms",
         partial(waits.backlog, letter=Letter("fail-at-once", "retried")),
-        (TWOPOOL, AIO_PIKA_TWO),
+        (TWOPOOL, AIO_PIKA_TWO, _SAME_QUEUES),
         _OTHERS,
         _slow(_retry_every("125ms"), delay=0.125),
     ),
@@ -181,7 +182,7 @@ BACKLOGS = [
         "neighbour",
         "Fresh wait while another route of the worker hangs in all its slots",
         waits.neighbour,
-        (TWOPOOL, AIO_PIKA_TWO),
+        (TWOPOOL, AIO_PIKA_TWO, _SAME_QUEUES),
         (TWOPOOL.plus("def", job={"plain": True}), *_OTHERS),
         _slow(routes=2),
     ),

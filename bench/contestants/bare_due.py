@@ -15,7 +15,10 @@ TIMED = re.compile(rb'"sent":"(\d+)"')
 
 
 def work(route: str) -> None:
-    queue = Names("bench").queue(route, QueueRole.SECONDARY)
+    record_waits(Names("bench").queue(route, QueueRole.SECONDARY))
+
+
+def record_waits(queue: str) -> None:
     for _, frames in BareClient(job.url).drain(queue, prefetch=1000):
         for sent in TIMED.findall(frames):
             probe.record_wait(int(sent))

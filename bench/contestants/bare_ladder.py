@@ -20,19 +20,19 @@ __all__ = ["sample", "work"]
 NAMES, ROUTE = Names("bench"), job.route_names[0]
 
 
-def _copy() -> bytes:
+def failed_copy(schedule: Schedule) -> bytes:
     _, (exchange, key, properties, _) = Draft(NAMES, ROUTE, {}, Clock()).message(payload(job.size))
     address, body = frames.address(exchange, key), encode(payload(job.size))
     envelope = Envelope.open(frames.Delivery(1, False, address, properties, body))
     failure = Failure.of(DownstreamError("the downstream is broken"))
-    move = after_failure(envelope.headers, failure, Schedule(), Clock().unix_ms(), 0)
+    move = after_failure(envelope.headers, failure, schedule, Clock().unix_ms(), 0)
     exchange, key, levels = NAMES.target(ROUTE, move.role, move.delay_ms)
     sealed = envelope.seal(move.headers, levels, (NAMES.namespace, ROUTE))
     return frames.publish(1, frames.address(exchange, key), *sealed, frames.FRAME_MAX)
 
 
 def work(pool: str) -> None:
-    client, copy, cells = BareClient(job.url), _copy(), probe.cells
+    client, copy, cells = BareClient(job.url), failed_copy(Schedule()), probe.cells
     for total, _ in client.drain(NAMES.queue(ROUTE, QueueRole(pool)), job.prefetch()):
         if pool == "secondary":
             cells[DONE] = total

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from twopool.headers import Headers, QueueRole, Reason
+from twopool.policy.ladder import TICK_MS
 
 LONGEST_ERROR = 1000  # characters
 MOST_DOUBLINGS = 12  # of a second: a little over an hour
@@ -49,7 +50,11 @@ def schedule(headers: Headers, now_ms: int, outcome: Outcome = Outcome.SCHEDULED
     until = headers.due or now_ms
     if headers.expires is not None:
         until = min(until, headers.expires + 1)
-    return Move(outcome, QueueRole.SECONDARY, headers, max(until - now_ms, 0))
+    delay_ms = max(until - now_ms, 0)
+    # Rounding adds a millisecond to a whole delay. That is not worth another tick, and its hop.
+    if delay_ms > TICK_MS and delay_ms % TICK_MS == 1:
+        delay_ms -= 1
+    return Move(outcome, QueueRole.SECONDARY, headers, delay_ms)
 
 
 def demote(headers: Headers) -> Move:
