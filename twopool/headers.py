@@ -95,14 +95,14 @@ class Headers(NamedTuple):
 
     def abridged(self, namespace: str, route: str) -> Self:
         """A retry's, less what `unabridged` can tell. Each header costs the broker at each hop."""
-        if self.last_failed is None or (self.exchange, self.routing_key) != (namespace, route):
-            return self
         first_failed = None if self.first_failed == self.last_failed else self.first_failed
-        return self._replace(exchange=None, routing_key=None, first_failed=first_failed)
+        short = self._replace(exchange=None, routing_key=None, first_failed=first_failed)
+        is_from_home = (self.exchange, self.routing_key) == (namespace, route)
+        return short if is_from_home and short.is_abridged else self
 
     @property
     def is_abridged(self) -> bool:
-        return self.routing_key is None and self.last_failed is not None
+        return self.routing_key is None and self.last_failed is not None and self.reason is None
 
     def unabridged(self, exchange: str, key: str) -> Self:
         """A retry's exchange always starts with its namespace, and its key with its route."""

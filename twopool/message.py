@@ -49,6 +49,9 @@ class Message(Generic[T_co]):
         self.failure: BaseException | None = None
         """What `fail` was given."""
         self.body = delivery.body if envelope is None else envelope.body
+        self.pool = setting.pool
+        self.state = setting.state
+        """The value of the app's `lifespan`."""
 
     @property
     def data(self) -> T_co:
@@ -57,15 +60,6 @@ class Message(Generic[T_co]):
         if data is ...:
             data = self._data = self._setting.decode(self.body, self._delivery.properties)
         return data
-
-    @property
-    def pool(self) -> QueueRole:
-        return self._setting.pool
-
-    @property
-    def state(self) -> Any:
-        """The value of the app's `lifespan`."""
-        return self._setting.state
 
     @property
     def envelope(self) -> Envelope:

@@ -12,9 +12,9 @@ from pamqp.commands import Basic, Queue
 
 from tests.integration.operating import declare, twopool
 from tests.support import Client, eventually, soon
-from tests.support.embedded import Runs, running
+from tests.support.embedded import Runs, parked, running
 from tests.support.operator import operator
-from twopool import App, Retry, Unavailable
+from twopool import App, Park, Retry, Unavailable
 from twopool.broker import held
 from twopool.broker.rabbit import Rabbit
 from twopool.config import parse_urls
@@ -253,6 +253,38 @@ def test_run_keeps_attempts_and_headers_and_leaves_the_rest(wait, client):
     assert message.header("twopool-due") <= time.time() * 1000
     assert ask("run") == {"run": 2}
     assert [group["route"] for group in ask("list")["groups"]] == ["removed"]
+
+
+async def test_a_retry_keeps_its_origin_and_first_failure_through_a_look_and_a_run(client):
+    app, seen = App(), []
+
+    @app.handler("orders")
+    async def handle(message):
+        seen.append((message.data, message.exchange, message.routing_key))
+        raise Retry(after=3600) if message.attempt < 3 else Park("no")
+
+    def about(command):
+        return [ask(command, "--where", f"json:n={n}") for n in range(len(origins))]
+
+    client.call(Queue.Bind(0, "shop.orders.primary", "amq.topic", "order.*"))
+    origins = [("shop", "orders"), ("amq.topic", "order.paid")] * 3
+    for n, origin in enumerate(origins):
+        client.publish(*origin, {"n": n})
+    looks = []
+    async with running(app, routes=["orders"]):
+        for _ in range(2):
+            await soon(lambda: client.count("shop.delay.14") == len(origins))
+            looks.append(await asyncio.to_thread(about, "show"))
+            assert await asyncio.to_thread(ask, "run") == {"run": len(origins)}
+        last = await parked(client, "orders", len(origins))
+
+    expected = [({"n": n}, *origin) for n, origin in enumerate(origins)]
+    assert sorted(seen, key=str) == sorted(expected * 3, key=str)
+    for origin, first, second in zip(origins, *looks, strict=True):
+        assert {(each["exchange"], each["routing_key"]) for each in (first, second)} == {origin}
+        assert first["first_failed"] == first["last_failed"] == second["first_failed"]
+    named = [(each.header("twopool-exchange"), each.header("twopool-routing-key")) for each in last]
+    assert sorted(named) == sorted(origins)
 
 
 async def test_one_that_fails_again_at_once_is_run_once(wait, client, monkeypatch):

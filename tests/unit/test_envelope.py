@@ -89,6 +89,29 @@ def test_a_copy_keeps_all_other_bytes(short, headers, error):
     assert third.body == b"body"
 
 
+@pytest.mark.parametrize("first_failed", [5, 7])
+@pytest.mark.parametrize(
+    "origin",
+    [("shop", "emails"), ("shop", "emails.secondary"), ("shop.events", "emails"), ("", "")],
+)
+@pytest.mark.parametrize(
+    "found",
+    [
+        ("shop.delay.03", "emails"),
+        ("shop.dlx", "emails"),
+        ("shop", "emails.secondary"),
+        ("shop", "emails.parked"),
+    ],
+)
+def test_a_retry_leaves_out_only_what_any_of_its_addresses_tells(origin, found, first_failed):
+    envelope = Envelope.open(delivery(encode(), to=origin))
+    headers = envelope.headers._replace(first_failed=first_failed, last_failed=7)
+    sealed, body = envelope.seal(headers, (3,), home=("shop", "emails"))
+
+    assert Envelope.open(delivery(sealed, body, to=found)).headers == headers
+    assert (b"twopool-exchange" not in sealed) == (origin == ("shop", "emails"))
+
+
 @pytest.mark.parametrize("raw", odd_properties().values(), ids=odd_properties().keys())
 def test_odd_properties_parse_and_encode_to_the_same_bytes(raw):
     assert Properties.parse(raw).encode() == raw

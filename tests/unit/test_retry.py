@@ -6,7 +6,7 @@ from twopool import Park, Retry
 from twopool.config import Schedule
 from twopool.errors import InvalidBody
 from twopool.headers import Headers, QueueRole, Reason
-from twopool.policy import ladder
+from twopool.policy import ladder, moves
 from twopool.policy.retry import Failure, after_failure
 
 NOW = 1_000_000
@@ -43,6 +43,13 @@ def test_a_retry_is_never_early_and_stays_within_its_jitter(spent, chance):
 
 def test_a_first_retry_waits_in_one_level():
     assert {fail(OSError(), Headers(), chance=n / 100).delay_ms for n in range(101)} == {1000}
+
+
+@pytest.mark.parametrize(
+    ("delay", "levels"), [(1, [0]), (126, [0]), (1000, [3]), (1001, [3]), (1002, [3, 0])]
+)
+def test_a_millisecond_of_rounding_costs_no_tick(delay, levels):
+    assert ladder.levels(moves.schedule(Headers(due=NOW + delay), NOW).delay_ms) == levels
 
 
 def test_jitter_spreads_retries_over_delays_with_few_hops():

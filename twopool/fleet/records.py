@@ -16,13 +16,12 @@ from weakref import WeakKeyDictionary
 from twopool.broker.port import Sender, Session, Subscription
 from twopool.errors import Unavailable
 from twopool.wire.frames import Delivery
-from twopool.wire.properties import PERSISTENT, Properties
+from twopool.wire.properties import ONLY_PERSISTENT
 
 T = TypeVar("T")
 
 MOST_READ = 10_000
 DELIVERIES_TAKE = 10  # seconds, at most
-_PROPERTIES = Properties({"delivery_mode": PERSISTENT}).encode()
 
 # The broker's lock is a connection's, so the tasks that share one must take turns too.
 _users: WeakKeyDictionary[Session, defaultdict[str, asyncio.Lock]] = WeakKeyDictionary()
@@ -132,7 +131,7 @@ class Records:
 
 def as_message(record: object) -> tuple[bytes, bytes]:
     """Its properties and body."""
-    return _PROPERTIES, json.dumps(record).encode()
+    return ONLY_PERSISTENT, json.dumps(record).encode()
 
 
 def _parse(body: bytes) -> Any:

@@ -116,7 +116,7 @@ class Admission:
                 verdict = put_back(envelope.headers, job.role)
             self._send_on(job, verdict, is_first_look)
             return False
-        if verdict.crashes and (move := self._quarantine.turn_away(job, verdict)):
+        if move := self._quarantine.turn_away(job, verdict):
             self._settler.move(job, move)
             return False
         envelope.headers = verdict

@@ -129,28 +129,27 @@ class Execution:
         self._count_busy_time()
         ended: list[Run] = []
         late: list[Run] = []
-        calls, seconds = 0, 0.0
         for number, count, began, ended_at, report in results:
             after, each = number + count, (ended_at - began) / count
             while number < after:
                 if run := self.runs.pop(number, None) or self._take([number]).get(number):
-                    if (size := run.calls) > after - number:
-                        self.runs[after] = run.cut(size := after - number)
-                    run.began = began
-                    run.ended = began = began + each * size
+                    if (calls := run.calls) > after - number:
+                        calls = after - number
+                        self.runs[after] = run.cut(calls)
+                    run.began, run.ended = began, began + each * calls
                     if report is not None:
                         _read_report(run, report)
                     ended.append(run)
-                    number, calls, seconds = number + size, calls + size, seconds + each * size
                 else:
+                    calls = 1
                     late += filter(None, [self.overdue.pop(number, None)])
-                    number += 1
+                number, began = number + calls, began + each * calls
         if late:
             self.on_overdue_ended(late)
         if ended:
             if self._timing_out:
                 self._timing_out.intersection_update(self.runs)
-            self._follow_pace(calls, seconds)
+            self._follow_pace(count_calls(ended), sum([run.ended - run.began for run in ended]))
             self.on_runs_ended(ended)
         else:
             self.on_change()

@@ -147,11 +147,10 @@ class Overflow:
             count, readers = await self._counts(consumer.queue)
             # What an operator's command holds now is swept once it is back.
             is_held = readers > 0 and not consumer.held
-            is_owed |= is_asked
-            is_asked |= is_owed and not is_held
-            is_owed &= is_held
+            is_wanted = is_asked or (is_owed and not is_held)
+            is_owed = is_held and (is_asked or is_owed)
             is_due = self._now() - swept_at > max(SWEEP_AFTER, count / SWEEP_RATE)
-            if count and (is_asked or is_due or not self._has_stopped_groups()):
+            if count and (is_wanted or is_due or not self._has_stopped_groups()):
                 await self._read(consumer, count)
                 swept_at = self._now()
             is_in_use = bool(count or readers) or self._has_stopped_groups()

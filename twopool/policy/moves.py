@@ -47,14 +47,13 @@ def park(headers: Headers, reason: Reason, now_ms: int, error: str | None = None
 
 def schedule(headers: Headers, now_ms: int, outcome: Outcome = Outcome.SCHEDULED) -> Move:
     """To the secondary pool when it is due, or to be parked as soon as it expires."""
-    until = headers.due or now_ms
-    if headers.expires is not None:
-        until = min(until, headers.expires + 1)
-    delay_ms = max(until - now_ms, 0)
+    delay_ms = (headers.due or now_ms) - now_ms
     # Rounding adds a millisecond to a whole delay. That is not worth another tick, and its hop.
     if delay_ms > TICK_MS and delay_ms % TICK_MS == 1:
         delay_ms -= 1
-    return Move(outcome, QueueRole.SECONDARY, headers, delay_ms)
+    if headers.expires is not None:
+        delay_ms = min(delay_ms, headers.expires + 1 - now_ms)
+    return Move(outcome, QueueRole.SECONDARY, headers, max(delay_ms, 0))
 
 
 def demote(headers: Headers) -> Move:

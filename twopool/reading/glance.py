@@ -1,14 +1,12 @@
 """Reading a few of a message's values without opening it."""
 
-from twopool.headers import header_name, value_reader
+from twopool.headers import header_name
 from twopool.wire.frames import Delivery
 from twopool.wire.layout import Layout, Name, layout_of
 from twopool.wire.properties import NO_PROPERTIES
 from twopool.wire.tables import Malformed
 
 _UNREADABLE = Layout(NO_PROPERTIES)
-
-read_number = value_reader("due")
 
 
 class Glance:

@@ -4,10 +4,10 @@ import re
 from functools import partial
 
 from twopool.broker.session import RabbitSession
-from twopool.headers import LARGEST_NUMBER, level_header
+from twopool.headers import LARGEST_NUMBER, level_header, read_number
 from twopool.policy import ladder
 from twopool.reading.expiries import Expiries
-from twopool.reading.glance import Glance, header_names, read_number
+from twopool.reading.glance import Glance, header_names
 from twopool.reading.scan import Scan
 from twopool.topology.names import Names
 from twopool.wire.frames import Delivery

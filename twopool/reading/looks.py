@@ -16,10 +16,9 @@ from twopool.reading.levels import restore_order
 from twopool.topology.names import Names
 from twopool.waits import until_set
 from twopool.wire.frames import Delivery
-from twopool.wire.properties import PERSISTENT, Properties
+from twopool.wire.properties import ONLY_PERSISTENT
 
 NOTE_TAKES = 1  # seconds, at most; under an alarm the broker takes none, and looks must still work
-_PROPERTIES = Properties({"delivery_mode": PERSISTENT}).encode()
 
 
 class _Notes:
@@ -43,8 +42,8 @@ async def _holding(session: RabbitSession, names: Names) -> AsyncIterator[_Notes
         await subscription.set_prefetch(1)
         yield notes
     finally:
-        for tag in notes.tags if notes.is_done else ():
-            subscription.ack(tag)
+        if notes.is_done:
+            subscription.ack(*notes.tags)
         await subscription.close()
 
 
@@ -56,7 +55,8 @@ async def noted_look(session: RabbitSession, sender: Sender, names: Names) -> As
         with suppress(Rejected):
             notes = await stack.enter_async_context(_holding(session, names))
             with suppress(BrokerError, TimeoutError):
-                await asyncio.wait_for(sender.send(names.looks, "", _PROPERTIES, b""), NOTE_TAKES)
+                note = sender.send(names.looks, "", ONLY_PERSISTENT, b"")
+                await asyncio.wait_for(note, NOTE_TAKES)
                 notes.is_done = True
         try:
             yield

@@ -107,3 +107,4 @@ def read_field(name: str, raw: bytes) -> Any:
 
 
 NO_PROPERTIES = Properties().encode()
+ONLY_PERSISTENT = Properties({"delivery_mode": PERSISTENT}).encode()

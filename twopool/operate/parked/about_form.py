@@ -10,9 +10,8 @@ from operator import call
 
 from pydantic_core import to_json
 
-from twopool.headers import header_name, value_reader
+from twopool.headers import header_name, read_number, value_reader
 from twopool.operate.messages.message import StoredMessage, digest, moment_form, readable
-from twopool.reading.glance import read_number
 from twopool.wire import tables
 from twopool.wire.layout import Layout, Name
 from twopool.wire.properties import read_field

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from twopool.envelope import Envelope
-from twopool.headers import Headers, Reason
+from twopool.headers import Headers, Reason, read_number
 from twopool.operate.messages.message import Facts, StoredMessage, read_text
 from twopool.policy import moves
 from twopool.policy.admission import with_absolute_times
-from twopool.reading.glance import Glance, header_names, read_number
+from twopool.reading.glance import Glance, header_names
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
 from twopool.wire.tables import Malformed, text

@@ -1,7 +1,8 @@
 """Reading a message in the ladder."""
 
+from twopool.headers import read_number
 from twopool.operate.messages.message import Facts, StoredMessage, read_text
-from twopool.reading.glance import Glance, header_names, read_number
+from twopool.reading.glance import Glance, header_names
 from twopool.reading.levels import leaves
 from twopool.wire.frames import Delivery
 from twopool.wire.tables import text

@@ -18,14 +18,12 @@ from twopool.pipeline.settle import ack_superseded
 from twopool.pipeline.spec import PoolSpec
 from twopool.topology.names import journal
 from twopool.wire.frames import Delivery
-from twopool.wire.properties import PERSISTENT, Properties
+from twopool.wire.properties import ONLY_PERSISTENT
 
 PREFETCH = 20_000
 FEWEST_CHANGES, MOST_CHANGES = 500, 10_000  # between two snapshots, by the number of keys
 LARGEST = 256 << 20  # bytes of JSON
 END_TAKES = 0.5  # seconds, at most
-
-_PROPERTIES = Properties({"delivery_mode": PERSISTENT}).encode()
 
 
 class Entry(NamedTuple):
@@ -124,7 +122,7 @@ class Journal:
 
     def _send(self, body: bytes) -> asyncio.Future[None]:
         target = self._spec.names.target(journal(self._spec.name), QueueRole.PRIMARY)
-        return self._sender.send(target.exchange, target.key, _PROPERTIES, body)
+        return self._sender.send(target.exchange, target.key, ONLY_PERSISTENT, body)
 
     async def _round_trip(self, body: bytes) -> int:
         """Publish it, and wait until it is delivered, and so all before it. Returns its tag."""
