@@ -106,6 +106,8 @@ class Headers(NamedTuple):
 
     def unabridged(self, exchange: str, key: str) -> Self:
         """A retry's exchange always starts with its namespace, and its key with its route."""
+        if not exchange:  # another tool has moved it, and the key is its queue's name
+            exchange, _, key = key.partition(".")
         return self._replace(
             exchange=exchange.partition(".")[0],
             routing_key=key.partition(".")[0],

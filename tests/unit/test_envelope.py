@@ -101,6 +101,7 @@ def test_a_copy_keeps_all_other_bytes(short, headers, error):
         ("shop.dlx", "emails"),
         ("shop", "emails.secondary"),
         ("shop", "emails.parked"),
+        ("", "shop.emails.secondary"),
     ],
 )
 def test_a_retry_leaves_out_only_what_any_of_its_addresses_tells(origin, found, first_failed):

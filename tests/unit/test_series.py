@@ -23,7 +23,7 @@ from twopool.wire.frames import Delivery
 
 PRIMARY = QueueRole.PRIMARY
 SECONDS = {"instant": INSTANT / 10, "slow": 2, "failed": INSTANT / 10}
-FATES = [*SECONDS, "instant", "instant", "instant", "returned", "timed out", "crashed"]
+FATES = [*SECONDS, "instant", "instant", "failed", "returned", "timed out", "crashed"]
 LAGS = st.sampled_from([0, 0, 0, 5])  # how many later calls end before it
 
 

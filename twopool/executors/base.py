@@ -8,7 +8,7 @@ from twopool.headers import QueueRole
 from twopool.observe.report import Report
 from twopool.policy.retry import Failure
 
-# A run's number, how many runs in a row ended alike, their start and end, and the run's report.
+# A run's number, how many runs in a row ended alike, their start and end, and each one's report.
 Result = tuple[int, int, float, float, Any]
 KEY_SLOTS = 4  # more than one, so that a validator that hangs holds up no other message
 

@@ -8,24 +8,26 @@ INSTANT = 0.000_05  # seconds
 
 
 class Results:
-    """Instant successes with numbers in a row share one result, as if they had run back to back."""
+    """Instant calls in a row that end alike share one result, as if they had run back to back."""
 
-    __slots__ = ("_began", "_first", "_next", "_results", "_seconds")
+    __slots__ = ("_began", "_first", "_next", "_report", "_results", "_seconds")
 
     def __init__(self) -> None:
         self._results: list[Result] = []
         self._first = self._next = 0  # of the row that may still grow
         self._began = self._seconds = 0.0
+        self._report: Any = None
 
     def add(self, number: int, began: float, ended: float, report: Any) -> None:
-        is_instant = report is None and (seconds := ended - began) < INSTANT
-        if is_instant and number == self._next:
+        seconds = ended - began
+        if seconds < INSTANT and number == self._next and report == self._report:
             self._next = number + 1
             self._seconds += seconds
             return
         self._end_row()
-        if is_instant:
-            self._first, self._next, self._began, self._seconds = number, number + 1, began, seconds
+        if seconds < INSTANT:
+            self._first, self._next, self._report = number, number + 1, report
+            self._began, self._seconds = began, seconds
         else:
             self._results.append((number, 1, began, ended, report))
 
@@ -37,5 +39,5 @@ class Results:
     def _end_row(self) -> None:
         if count := self._next - self._first:
             ended = self._began + self._seconds
-            self._results.append((self._first, count, self._began, ended, None))
+            self._results.append((self._first, count, self._began, ended, self._report))
             self._first = self._next = 0

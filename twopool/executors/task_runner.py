@@ -144,7 +144,8 @@ class TaskRunner:
                 del messages  # free the bodies
                 given = returned = error = None
             cells[cell] = -number
-            self._results.add(work.number, began, began := now(), report)
+            self._results.add(work.number, began, ended := now(), report)
+            began = ended
             del work
             if not self._is_reporting:
                 self._is_reporting = True

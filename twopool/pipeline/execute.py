@@ -37,6 +37,7 @@ class Execution:
         self._timeout = timeout
         self._now = clock.monotonic
         self._number = 1  # of the next call
+        self._series: set[int] = set()  # the numbers of those among `runs`
         self._timing_out: set[int] = set()
         self._mean = math.inf  # seconds, of recent runs
         self._ahead = 0
@@ -66,6 +67,7 @@ class Execution:
             self.runs[number] = run
             if run.is_series:
                 shared += [Work(j.delivery, j.extras(), n) for n, j in enumerate(jobs, number)]
+                self._series.add(number)
                 self._number += len(jobs)
             else:
                 work = Work(jobs[0].delivery, jobs[0].extras(), number)
@@ -122,30 +124,28 @@ class Execution:
 
     def close(self) -> None:
         self.runs.clear()
+        self._series.clear()
         self.overdue.clear()
         self._faults.flush()
 
     def on_ended(self, results: list[Result]) -> None:
         self._count_busy_time()
         ended: list[Run] = []
-        late: list[Run] = []
+        late: list[int] = []
         for number, count, began, ended_at, report in results:
             after, each = number + count, (ended_at - began) / count
             while number < after:
-                if run := self.runs.pop(number, None) or self._take([number]).get(number):
-                    if (calls := run.calls) > after - number:
-                        calls = after - number
-                        self.runs[after] = run.cut(calls)
+                calls = 1
+                if run := self._take_calls(number, after - number):
+                    calls = run.calls
                     run.began, run.ended = began, began + each * calls
                     if report is not None:
                         _read_report(run, report)
                     ended.append(run)
                 else:
-                    calls = 1
-                    late += filter(None, [self.overdue.pop(number, None)])
+                    late.append(number)
                 number, began = number + calls, began + each * calls
-        if late:
-            self.on_overdue_ended(late)
+        self._end_overdue(late)
         if ended:
             if self._timing_out:
                 self._timing_out.intersection_update(self.runs)
@@ -202,10 +202,23 @@ class Execution:
         self._timing_out.difference_update(numbers)
         return {number: self.runs.pop(number) for number in numbers if number in self.runs}
 
+    def _take_calls(self, number: int, most: int) -> Run | None:
+        """The run of this call, with at `most` so many calls if it is a series."""
+        if number not in self.runs:
+            self._split_series()
+        run = self.runs.pop(number, None)
+        if run is not None and run.is_series:
+            self._series.remove(number)
+            if run.calls > most:
+                self.runs[number + most] = run.cut(most)
+                self._series.add(number + most)
+        return run
+
     def _split_series(self) -> None:
         """So that each call can be found by its number."""
-        for first, series in [each for each in self.runs.items() if each[1].is_series]:
-            self.runs.update(enumerate(series.split(), first))
+        for first in self._series:
+            self.runs.update(enumerate(self.runs[first].split(), first))
+        self._series.clear()
 
     def _end_overdue(self, numbers: list[int]) -> None:
         if late := [self.overdue.pop(number) for number in numbers if number in self.overdue]:
@@ -228,7 +241,9 @@ class Execution:
 
 
 def _read_report(run: Run, report: object) -> None:
-    if isinstance(report, dict):
-        run.failures = {run.jobs[index]: Failure(*fields) for index, fields in report.items()}
-    else:
+    if not isinstance(report, dict):
         run.report = report
+    elif run.is_series:
+        run.failures = dict.fromkeys(run.jobs, Failure(*report[0]))
+    else:
+        run.failures = {run.jobs[index]: Failure(*fields) for index, fields in report.items()}

@@ -59,7 +59,7 @@ class Holding:
 
     def shed(self, free_slots: Callable[[], int]) -> None:
         """While the breaker says so, what finds no free slot goes to the secondary pool."""
-        if self._breaker is not None and self._breaker.sheds:
+        if self._breaker is not None and self._breaker.sheds:  # so there are no series
             self._demote(self._scheduler.remove_last(self._scheduler.ready - free_slots()))
 
     def tick(self, now: float, consumer: Consumer) -> None:

@@ -146,7 +146,7 @@ class Run(Struct, eq=False):
     """One call of the handler, or a series of them. Each stage fills in its part.
 
     A series has a call for each job. It spares the stages their work for each message, and is cut
-    wherever its calls fare differently. So one that ends whole has succeeded.
+    wherever its calls fare differently.
     """
 
     jobs: list[Job]

@@ -56,7 +56,7 @@ class Scheduler:
 
     @property
     def ready(self) -> int:
-        """How many runs wait for a slot."""
+        """How many runs wait for a slot. A series counts once."""
         return len(self._ready)
 
     @property
@@ -86,10 +86,7 @@ class Scheduler:
         return min(flush_at + TIMER_SLACK, *waits)
 
     def add(self, jobs: list[Job], now: float) -> None:
-        if suspects := [job for job in jobs if job.role is _SUSPECT]:
-            # Alone, and at once: any crash counts against them.
-            self._ready.put_first([Run([job], is_isolated=True) for job in suspects])
-            jobs = [job for job in jobs if job.role is not _SUSPECT]
+        jobs = _without_suspects(jobs, self._ready.put_first)
         if self._buffer is None:
             fold = self._duplicates.fold
             self._add_singly([job for job in jobs if job.claim is None or not fold(job)])
@@ -256,14 +253,20 @@ class Scheduler:
     def _resume(self, jobs: list[Job], now: float) -> None:
         if not jobs:
             return
-        if suspects := [job for job in jobs if job.role is _SUSPECT]:
-            self._ready.add([Run([job], is_isolated=True) for job in suspects])
-            jobs = [job for job in jobs if job.role is not _SUSPECT]
+        jobs = _without_suspects(jobs, self._ready.add)
         if self._batch and self._buffer is not None:
             for job in jobs:
                 self._put_in_buffer(self._buffer, job, now)
         else:
             self._add_singly(jobs)
+
+
+def _without_suspects(jobs: list[Job], make_ready: Callable[[list[Run]], None]) -> list[Job]:
+    """A suspect runs alone, and passes the buffer: any crash meanwhile counts against it."""
+    if suspects := [Run([job], is_isolated=True) for job in jobs if job.role is _SUSPECT]:
+        make_ready(suspects)
+        return [job for job in jobs if job.role is not _SUSPECT]
+    return jobs
 
 
 def _by_group(jobs: list[Job]) -> Iterable[list[Job]]:
