@@ -64,7 +64,7 @@ async def test_both_caps_hold_and_a_release_makes_room(store):
 async def test_a_rate_says_how_long_to_wait_and_an_unused_grant_is_given_back(store):
     terms = limits(group={"rate": "1/h"})
     grant, refusal, other = await store.acquire(["a", "a", "b"], terms)
-    assert (3500 < refusal.wait <= 3601, refusal.is_for_route) == (True, False)
+    assert (refusal.wait, refusal.is_for_route) == (pytest.approx(3600 + 1), False)  # the margin
     await store.release([(grant, Health.UNUSED), (other, Health.WORKS)], terms)
     assert [each.group for each in await granted(store, ["a", "b"], terms)] == ["a"]
 

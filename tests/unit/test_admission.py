@@ -17,7 +17,7 @@ def arrive(role=QueueRole.PRIMARY, headers=None, demote_after=None, **facts):
 
 @pytest.mark.parametrize(
     ("headers", "delay_ms"),
-    [({"delay": 500}, 501), ({"due": NOW + 9}, 9), ({"due": 1}, 0), ({"pool": "secondary"}, 0)],
+    [({"delay": 510}, 511), ({"due": NOW + 9}, 9), ({"due": 1}, 0), ({"pool": "secondary"}, 0)],
 )
 def test_a_scheduled_message_leaves_the_primary_pool(headers, delay_ms):
     move = arrive(headers=headers)
