@@ -81,6 +81,7 @@ _FEWER_RETRIES = {
 }
 _BATCHES = {"batch": True, "toml": _BUFFER}
 _MANY = TWOPOOL.plus("many", job={"publisher": "many"})
+_WITH_GROUPS = TWOPOOL.plus("group", job={"publisher": "grouped"})
 _SAME_MESSAGE = BARE.plus("same-message", job={"same_message": True})
 _SAME_WORK = BARE.plus("same-work", module="bare_ladder", pools=("primary", "secondary"))
 _SAME_QUEUES = BARE.plus("same-queues", module="bare_waits", pools=("primary", "secondary"))
@@ -100,7 +101,7 @@ HEADLINES = [
         "publish",
         "Publish with confirms, 250 in flight for async clients",
         throughput.publish,
-        (TWOPOOL, _MANY, *PEERS, PIKA, PY_AMQP, BARE, _SAME_MESSAGE),
+        (TWOPOOL, _WITH_GROUPS, _MANY, *PEERS, PIKA, PY_AMQP, BARE, _SAME_MESSAGE),
         rounds=2,
     ),
     Scene(
@@ -110,6 +111,7 @@ HEADLINES = [
         (TWOPOOL, _REJECTING, _SAME_WORK),
         (RELEASED, *PEERS, BARE),
         job=Job(handler="scripted"),
+        rounds=2,
     ),
 ]
 

@@ -4,6 +4,7 @@ peers. `released` is version 0.1.0 (commit 2dab5b4), taken from git, on the same
 
 import os
 import sys
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from bench.probe import DONE
 from bench.work import job, keep_publishing, keep_publishing_async, probe
 
 BULK = 5000
+GROUPS = 1000
 
 config = Path(job.folder, f"twopool-{os.getpid()}.toml")
 routes = "".join(f"[routes.{route}]\n" for route in job.route_names)
@@ -58,6 +60,9 @@ async def _publish(route: str) -> None:
     async with (app := _app()):
         if job.publisher == "one":
             await keep_publishing_async(lambda data: app.publish(route, data))
+        if job.publisher == "grouped":
+            groups = cycle([f"customer-{number}" for number in range(GROUPS)])
+            await keep_publishing_async(lambda data: app.publish(route, data, group=next(groups)))
         bulk = [payload(job.size)] * BULK
         while True:
             await app.publish_many(route, bulk)

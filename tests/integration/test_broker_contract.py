@@ -282,7 +282,7 @@ async def test_the_backlog_is_what_is_ready_whether_or_not_it_is_consumed(rig):
     assert await reader.subscription.backlog() == 3
 
 
-async def test_one_session_holds_a_lock_until_it_releases_it(rig):
+async def test_one_session_holds_a_lock_until_it_releases_it(rig, caplog):
     lock = await rig.session.try_lock("owner")
     assert await rig.session.try_lock("owner") is lock
     assert await rig.other.try_lock("owner") is None
@@ -294,6 +294,7 @@ async def test_one_session_holds_a_lock_until_it_releases_it(rig):
     await lock.release()
     assert await rig.session.try_lock("owner") is None
     assert not successor.lost.done()
+    assert "cancelled by the broker" not in caplog.text
 
 
 async def test_a_lock_ends_with_its_connection(rig):

@@ -56,6 +56,17 @@ async def test_messages_made_from_one_draft_differ_where_they_should(publisher, 
     assert began <= sent[0] < sent[1] < sent[2] < sent[3] <= time.time() * 1000
 
 
+async def test_calls_that_may_share_a_draft_each_get_their_own_options(publisher, client):
+    calls = [{"group": "a"}, {"group": "b", "type": "t"}, {}, {"group": 1}, {"group": True}] * 3
+    async with publisher:
+        ids = [await publisher.publish("emails", {}, **options) for options in calls]
+    messages = client.take("inbox")
+    assert [each.header("twopool-group") for each in messages] == ["a", "b", None, "1", "True"] * 3
+    types = [fields(each.properties).get("message_type") for each in messages]
+    assert types == [None, b"\x01t", None, None, None] * 3
+    assert len(set(ids)) == len(calls)
+
+
 async def test_a_bad_item_says_how_many_before_it_were_published(publisher, client):
     with pytest.raises(ConfigError, match="cannot be sent as JSON") as raised:
         await publisher.publish_many("emails", [1, 2, object(), 4])

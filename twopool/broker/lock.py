@@ -64,9 +64,10 @@ class RabbitLock:
             self._lose(signal.text)
 
     async def _clean_up(self, *, was_held: bool) -> None:
+        # In this order, or aiormq would warn of a consumer that the broker has cancelled.
+        await self._connection.close_channel(self._channel)
         if was_held:
             await self._delete_queue()
-        await self._connection.close_channel(self._channel)
 
     async def _delete_queue(self) -> None:
         with suppress(BrokerError):  # a lost connection takes the queue with it

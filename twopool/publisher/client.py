@@ -25,7 +25,8 @@ from twopool.publisher.draft import Draft, Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
 
-_MOST_DRAFTS = 1000
+_MOST_DRAFTS = 4000
+_RECURRING = {"group", "pool", "type", "content_type", "content_encoding"}  # options
 _UNTRACED: AbstractContextManager[None] = nullcontext()
 
 
@@ -44,7 +45,7 @@ class Publisher:
         self.settings: Settings = load_settings(url=url)
         self._rabbit = Rabbit(self.settings.urls)
         self._names = Names(namespace)
-        self._plain_drafts: dict[str, Draft] = {}
+        self._drafts: dict[object, Draft] = {}
         self._cancels: CancelWriter | None = None
 
     @property
@@ -61,7 +62,7 @@ class Publisher:
         Raises `Unroutable`, `Unavailable` or `Rejected` if it was not published, and
         `OutcomeUnknown` if it may have been.
         """
-        if options or not (draft := self._plain_draft(route)):
+        if not (draft := self._kept_draft(route, options)):
             return await self._publish(self._sender(), route, data, options)
         message_id, message = draft.message(data)
         await self._sender().send(*message)
@@ -77,7 +78,7 @@ class Publisher:
         """`publish` for blocking code. Safe in any thread or greenlet, and after a fork."""
         if stand_in.current:
             return finish(self._publish(self._sender(), route, data, options))
-        if options or not (draft := self._plain_draft(route)):
+        if not (draft := self._kept_draft(route, options)):
             return finish(self._publish(self._blocking_sender(), route, data, options))
         message_id, message = draft.message(data)
         self._blocking_sender().send(*message).result()
@@ -148,14 +149,17 @@ class Publisher:
                 facts["messaging.batch.message_count"] = count
         return count
 
-    def _plain_draft(self, route: str) -> Draft | None:
-        """Calls with no options and no trace can all use one draft, and need nothing else."""
+    def _kept_draft(self, route: str, options: Options) -> Draft | None:
+        """Calls with the same options and no trace can all use one draft, and need nothing else."""
         if stand_in.current or tracing.is_on() or type(route) is not str:
             return None
-        if (draft := self._plain_drafts.get(route)) is None:
-            draft = Draft(self._names, route, {}, self.clock)
-            if len(self._plain_drafts) < _MOST_DRAFTS:
-                self._plain_drafts[route] = draft
+        if options and not _are_recurring(options):
+            return None
+        name = (route, *options.items()) if options else route
+        if (draft := self._drafts.get(name)) is None:
+            if len(self._drafts) >= _MOST_DRAFTS:
+                self._drafts.clear()
+            draft = self._drafts[name] = Draft(self._names, route, options, self.clock)
         return draft
 
     def _span(
@@ -186,3 +190,8 @@ class Publisher:
 
     def _new_blocking_sender(self) -> BlockingSender:
         return BlockingSender(self._rabbit.urls, "publisher", self._timeout)
+
+
+def _are_recurring(options: Options) -> bool:
+    """Only as text, since 1, 1.0 and True are equal, and would share a draft."""
+    return options.keys() <= _RECURRING and set(map(type, options.values())) == {str}

@@ -22,6 +22,7 @@ from twopool.wire import tables
 from twopool.wire.properties import Properties
 
 _TEXT_PROPERTIES = ("message_id", "correlation_id", "content_type", "content_encoding", "type")
+_SCHEDULING = frozenset(("delay", "at", "expires", "pool"))
 _SENT = b"\x0ctwopool-sentl"  # the header's name and type, which 8 bytes follow
 
 Sealed = tuple[str, str, bytes, bytes]  # exchange, routing key, properties, body
@@ -70,14 +71,16 @@ class Draft:
         self._names = names
         self._route = route
         self._clock = clock
-        self._headers = Headers()
+        self._noted: dict[str, Any] = {}  # fields of `Headers`, which is slow to change
         self._role = QueueRole.PRIMARY
         self._fields: dict[str, bytes] = {}
         self._entries: list[tables.Entry] = []
         self._serialize: Callable[[object], tuple[bytes, bytes]] = serialize
         self._form: _Form | None = None
-        if options:
+        self._has_made_one = False  # most drafts make no more, and so need no form
+        if not _SCHEDULING.isdisjoint(options):
             self._read_schedule(options)
+        if options:
             self._read_properties(options)
 
     def message(self, data: object) -> tuple[str, Sealed]:
@@ -98,21 +101,23 @@ class Draft:
     def _seal_new(self, body: bytes, content_type: bytes, now: int) -> tuple[str, Sealed]:
         made = os.urandom(16).hex().encode()
         fields = {"content_type": content_type, "message_id": made} | self._fields
-        headers = self._headers._replace(sent=now)
+        headers = Headers(sent=now, **self._noted)
         sealed = self._seal(Envelope(Properties(fields, self._entries), body, headers), now)
         exchange, key, properties, sealed_body = sealed
-        if fields["message_id"] is made and len(sealed_body) == len(body):  # or else it is packed
+        is_packed = len(sealed_body) != len(body)
+        if self._has_made_one and fields["message_id"] is made and not is_packed:
             before, _, end = properties.rpartition(made)
             at = before.rindex(_SENT) + len(_SENT)
             same_time = now if self.is_scheduled else None  # its way through the ladder changes
             self._form = _Form(
                 content_type, same_time, exchange, key, before[:at], before[at + 8 :], end
             )
+        self._has_made_one = True
         return tables.text(fields["message_id"]), sealed
 
     def again(self, old: Envelope) -> Sealed:
         """A message that was sent before. It keeps its bytes and origin, and loses its history."""
-        now, own, replaced = self._clock.unix_ms(), self._headers, dict(self._entries)
+        now, own, replaced = self._clock.unix_ms(), Headers(**self._noted), dict(self._entries)
         kept = [entry for entry in old.properties.headers if entry[0] not in replaced]
         properties = Properties(old.properties.fields | self._fields, kept + self._entries)
         expires, key = own.expires or old.headers.expires, own.key or old.headers.key
@@ -134,7 +139,7 @@ class Draft:
 
     @property
     def is_scheduled(self) -> bool:
-        return self._headers.due is not None
+        return self._noted.get("due") is not None
 
     def _read_schedule(self, options: Options) -> None:
         delay, at, pool = options.get("delay"), options.get("at"), options.get("pool")
@@ -151,27 +156,25 @@ class Draft:
         expires = _moment("expires", options.get("expires"), now)
         if due is not None and expires is not None and expires <= due:
             raise ConfigError("it would expire before it is due: expires= counts from now")
-        self._headers = self._headers._replace(due=due, expires=expires)
+        self._noted |= {"due": due, "expires": expires}
         if due is not None or pool == "secondary":
             self._role = QueueRole.SECONDARY
-            self._headers = self._headers._replace(
-                exchange=self._names.exchange, routing_key=self._route
-            )
+            self._noted |= {"exchange": self._names.exchange, "routing_key": self._route}
 
     def _read_properties(self, options: Mapping[str, Any]) -> None:
         for name in _TEXT_PROPERTIES:
             if options.get(name) is not None:
                 self._fields[name] = _text(name, options[name], 255)
-        declared = [self._fields.get(name, b"") for name in ("content_type", "content_encoding")]
-        if content_of(*declared) != PLAIN:
+        field = self._fields.get
+        if content_of(field("content_type", b""), field("content_encoding", b"")) != PLAIN:
             self._serialize = _serialize_bytes_only
         for name in ("key", "group"):
             if options.get(name) is not None:
-                text: Any = tables.text(_text(name, options[name], LONGEST_TEXT))
-                self._headers = self._headers._replace(**{name: text})
+                self._noted[name] = tables.text(_text(name, options[name], LONGEST_TEXT))
         try:
-            self._entries = tables.entries_of(options.get("headers") or {})
-            tables.join(self._entries)
+            if headers := options.get("headers"):
+                self._entries = tables.entries_of(headers)
+                tables.join(self._entries)
         except (AttributeError, TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"headers= cannot be sent: {error}") from None
 
@@ -198,7 +201,7 @@ def _serialize_bytes_only(data: object) -> tuple[bytes, bytes]:
 
 
 def _text(name: str, value: object, longest: int) -> bytes:
-    if not isinstance(value, str | bytes | int | float) and _hides_its_value(value):
+    if not isinstance(value, (str, bytes, int, float)) and _hides_its_value(value):
         raise ConfigError(f"{name}= takes text, a number or an id, not a {type(value).__name__}")
     raw = value if isinstance(value, bytes) else tables.raw_text(str(value))
     if len(raw) > longest:
