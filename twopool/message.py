@@ -27,7 +27,7 @@ class Setting:
     stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
 
 
-_NO_POOL = Setting()
+NO_POOL = Setting()  # for a message that no handler will see
 
 
 class Message(Generic[T_co]):
@@ -39,7 +39,7 @@ class Message(Generic[T_co]):
     _group: str | None = None  # as the route reads it
 
     def __init__(
-        self, delivery: Delivery, envelope: Envelope | None = None, setting: Setting = _NO_POOL
+        self, delivery: Delivery, envelope: Envelope | None = None, setting: Setting = NO_POOL
     ) -> None:
         """The `envelope` may be left out only for a delivery that `is_plain`."""
         self._delivery = delivery
@@ -145,6 +145,13 @@ def decodes(message: Message[Any]) -> bool:
 def is_typed(message: Message[Any]) -> bool:
     """Whether its handler declared a type for the body."""
     return message._setting.decode is not decode_json
+
+
+def as_json(message: Message[Any]) -> Any:
+    """Its body as parsed JSON, whatever type its handler declared."""
+    if message._setting.decode is not decode_json:
+        return decode_json(message.body, message._delivery.properties)
+    return message.data
 
 
 def raw_properties(message: Message[Any]) -> bytes:

@@ -44,17 +44,17 @@ def scheduler(count):
 
 
 def test_a_scheduler_gives_out_exactly_as_many_calls_as_are_asked_for():
-    pool = scheduler(250)
-    taken = [pool.take(count, 0) for count in (1, 0, 120, 999)]
-    assert [tags(runs) for runs in taken] == [[0], [], [*range(1, 121)], [*range(121, 250)]]
+    pool = scheduler(600)
+    taken = [pool.take(count, 0) for count in (1, 0, 300, 999)]
+    assert [tags(runs) for runs in taken] == [[0], [], [*range(1, 301)], [*range(301, 600)]]
 
 
 def test_a_surplus_is_taken_from_the_middle_of_a_series_and_a_return_goes_first():
-    pool = scheduler(150)
-    assert [job.delivery.tag for job in pool.remove_last(60)] == [*range(90, 150)]
+    pool = scheduler(300)
+    assert [job.delivery.tag for job in pool.remove_last(60)] == [*range(240, 300)]
     pool.put_back(pool.take(10, 0), 0)
     assert tags(pool.take(3, 0)) == [0, 1, 2]
-    assert tags(pool.take(999, 0)) == [*range(3, 90)]
+    assert tags(pool.take(999, 0)) == [*range(3, 240)]
 
 
 def keyed_series(made):

@@ -41,7 +41,8 @@ class Inbox:
     def is_empty(self) -> bool:
         return not self._sizes and not self._spool
 
-    def add(self, deliveries: list[Delivery]) -> None:
+    def add(self, deliveries: list[Delivery], settled: Iterable[int] = ()) -> None:
+        """If room is short, it first forgets the `settled`, which it is yet to be told of."""
         if self.fault is not None or self.is_closed:
             return  # none may overtake the one that was dropped
         if not self._spool:
@@ -51,6 +52,7 @@ class Inbox:
                 self._bytes, self.waited = total, 0
                 self._receiver(deliveries)
                 return
+        self.forget(settled)
         self._add_singly(deliveries)
 
     def forget(self, tags: Iterable[int]) -> None:

@@ -125,9 +125,7 @@ class RabbitSubscription:
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
         if not self.ended.done():
             self._acks.newest = deliveries[-1].tag
-            if self._writer.waiting:
-                self._inbox.forget(self._writer.waiting)
-            self._inbox.add(deliveries)
+            self._inbox.add(deliveries, settled=self._writer.waiting)
             if self._prefetch >= DEEP:
                 self._connection.transport.gather()
             if self._inbox.spooled:

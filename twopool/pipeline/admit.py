@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable
 
 from twopool.celery_format.headers import note_task
@@ -26,7 +25,7 @@ log = logging.getLogger("twopool.worker")
 
 LONGEST_PAUSE = 1.0
 _PRIMARY = QueueRole.PRIMARY  # Python 3.11 is slow to look up an enum's member
-_BETWEEN_CHECKS = 64  # jobs admitted between two looks at the clock
+_MOST_FRESH, _MOST_OPENED = 256, 64  # jobs admitted between two looks at the clock
 
 
 class Admission:
@@ -51,7 +50,7 @@ class Admission:
         self._budget = budget
         self._clock = clock
         self._on_jobs = on_jobs
-        self._inbox: deque[Job] = deque()
+        self._inbox: list[Job] = []
         self._is_draining = False
         self._primary_queue = spec.names.queue(spec.name, QueueRole.PRIMARY)
         self._warnings = LogLimit(log)
@@ -65,7 +64,7 @@ class Admission:
 
     def remove(self, unwanted: Callable[[Job], bool]) -> list[Job]:
         removed = [job for job in (*self._inbox, *self.early) if unwanted(job)]
-        self._inbox = deque(job for job in self._inbox if not unwanted(job))
+        self._inbox = [job for job in self._inbox if not unwanted(job)]
         for job in removed:
             self._open(job)  # its release may need a copy
             if timer := self.early.pop(job, None):
@@ -75,10 +74,11 @@ class Admission:
     def _drain(self) -> None:
         self._is_draining = True
         while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
-            take = self._inbox.popleft
-            jobs = [take() for _ in range(min(len(self._inbox), _BETWEEN_CHECKS))]
+            jobs = self._inbox[:_MOST_FRESH]
             if self._has_tasks or not _are_fresh(jobs):
+                del jobs[_MOST_OPENED:]
                 self._open_those_that_need_it(jobs)
+            del self._inbox[: len(jobs)]
             if (read_group := self._read_group) is not None:
                 for job in jobs:
                     job.group = read_group(job.message())

@@ -4,17 +4,15 @@ Both are made for every message, and a `Struct` is made in a third of the time o
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any
 
 from msgspec import Struct
 
-from twopool.bodies.decode import Decoder, decode_json
 from twopool.broker.port import Subscription
 from twopool.envelope import Envelope
 from twopool.executors.packing import Packed, pack_extras
 from twopool.headers import Headers, QueueRole
-from twopool.message import Message, Setting, about
+from twopool.message import NO_POOL, Message, Setting, about
 from twopool.policy.cancels import Sending, sending_of
 from twopool.policy.dedup import Claim, Stamp, Ticket
 from twopool.policy.limits import Grant
@@ -80,9 +78,9 @@ class Job(Struct, eq=False):
             headers = headers._replace(folded=1)
         return headers if self.group is None else headers._replace(group=self.group)
 
-    def message(self, decode: Decoder = decode_json) -> Message[Any]:
+    def message(self, setting: Setting = NO_POOL) -> Message[Any]:
         """With no state, and none of the user's code."""
-        message: Message[Any] = Message(self.delivery, self.envelope, _setting(self.role, decode))
+        message: Message[Any] = Message(self.delivery, self.envelope, setting)
         message._group = self.group
         return message
 
@@ -124,11 +122,6 @@ class Job(Struct, eq=False):
         if self.envelope is not None and self.envelope.headers.attempts:
             fewest = min(self.envelope.headers.attempts, other.headers.attempts or 0)
             self.envelope.headers = self.envelope.headers._replace(attempts=fewest)
-
-
-@cache
-def _setting(role: QueueRole, decode: Decoder) -> Setting:
-    return Setting(role, None, decode)
 
 
 class Lease:

@@ -8,11 +8,10 @@ from types import CoroutineType
 from typing import Any
 
 from twopool.bodies.content import PLAIN, as_utf8, declared
-from twopool.bodies.decode import decode_json
 from twopool.bodies.numbers import may_lose_digits, parse_exactly, rounded_floats
 from twopool.config import Config, Kind
 from twopool.errors import InvalidBody
-from twopool.message import Message, decodes, has_unreadable_key, is_typed, raw_properties
+from twopool.message import Message, as_json, decodes, has_unreadable_key, is_typed, raw_properties
 from twopool.policy.key_values import NoKey, is_empty, key_bytes
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import has_type
@@ -141,12 +140,10 @@ def _value_reader(source: str) -> Callable[[Message[Any]], Any]:
 
 
 def _json_value(path: Sequence[str], message: Message[Any]) -> object:
-    properties = raw_properties(message)
-    document = decode_json(message.body, properties) if is_typed(message) else message.data
-    value = _follow(document, path)
+    value = _follow(as_json(message), path)
     if isinstance(value, (str, int)):
         return value
-    text = as_utf8(message.body, properties)
+    text = as_utf8(message.body, raw_properties(message))
     return _follow(parse_exactly(text), path) if may_lose_digits(text) else value
 
 

@@ -17,7 +17,7 @@ from twopool.policy.limits import Refusal
 from twopool.policy.retry import downstream_works
 from twopool.policy.throttle import Throttle
 
-LONGEST_SERIES = 100
+LONGEST_SERIES = 256
 _SUSPECT = QueueRole.SUSPECT  # Python 3.11 is slow to look up an enum's member
 
 
