@@ -40,7 +40,7 @@ class Job:
     http: str = ""
     dedup_url: str = ""
     outbox_url: str = ""
-    same_message: bool = False  # the bare socket publishes as twopool does
+    same_message: bool = False  # the bare socket's messages are as twopool sends them
 
     @classmethod
     def from_environment(cls) -> Self:

@@ -93,7 +93,7 @@ HEADLINES = [
         "drain",
         "Drain a full queue with an empty handler",
         drain,
-        (TWOPOOL, RELEASED, *PEERS, PIKA, PIKA_BATCHED, PY_AMQP, BARE),
+        (TWOPOOL, RELEASED, *PEERS, PIKA, PIKA_BATCHED, PY_AMQP, BARE, _SAME_MESSAGE),
         (TWOPOOL.plus("scraped", scraped=True),),
         rounds=3,
     ),

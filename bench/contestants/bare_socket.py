@@ -37,7 +37,7 @@ def work(pool: str) -> None:
 
 
 def sample(letter: Letter) -> None:
-    client.fill([plain])
+    client.fill([_as_twopool_sends_it() if job.same_message else plain])
 
 
 def _as_twopool_sends_it() -> bytes:

@@ -9,6 +9,8 @@ from twopool.policy.prefetch import Demand, Prefetch
 
 # Reading a burst holds the loop, so the secondary pool's bursts are kept short.
 MOST_AHEAD = {QueueRole.PRIMARY: 10_000, QueueRole.SECONDARY: 400}
+# Groups are acknowledged out of order, and for each such ack the broker searches all that is held.
+MOST_AHEAD_IN_GROUPS = 4000
 # A backlog that keeps failing is not hurried: a retry costs the broker many deliveries' work, and
 # fresh messages would wait behind that. So failures do not deepen the secondary pool's prefetch.
 MOST_MOVING = {QueueRole.PRIMARY: 4000, QueueRole.SECONDARY: 0}
@@ -22,7 +24,10 @@ _PASSED = (Outcome.FOLDED, *_MOVED)
 def prefetch_for(spec: PoolSpec) -> Prefetch:
     buffered = spec.buffer.size if spec.buffer else 0
     places = spec.slots * (buffered if spec.handler.batch else 1) + buffered
-    return Prefetch(spec.slots, places, MOST_AHEAD[spec.role], MOST_MOVING[spec.role])
+    ahead = MOST_AHEAD[spec.role]
+    if spec.route.group is not None:
+        ahead = min(ahead, MOST_AHEAD_IN_GROUPS)
+    return Prefetch(spec.slots, places, ahead, MOST_MOVING[spec.role])
 
 
 class DemandMeter:
