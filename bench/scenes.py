@@ -102,7 +102,7 @@ HEADLINES = [
         "Publish with confirms, 250 in flight for async clients",
         throughput.publish,
         (TWOPOOL, _WITH_GROUPS, _MANY, *PEERS, PIKA, PY_AMQP, BARE, _SAME_MESSAGE),
-        rounds=2,
+        rounds=3,
     ),
     Scene(
         "retry",
