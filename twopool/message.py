@@ -18,7 +18,7 @@ T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Setting:
+class PoolContext:
     """What all of one pool's messages have in common."""
 
     pool: QueueRole = QueueRole.PRIMARY
@@ -27,7 +27,7 @@ class Setting:
     stop_flag: Sequence[float] = (0,)  # shared memory, so that a blocked event loop sees it too
 
 
-NO_POOL = Setting()  # for a message that no handler will see
+NO_POOL = PoolContext()  # for a message that no handler will see
 
 
 class Message(Generic[T_co]):
@@ -39,18 +39,18 @@ class Message(Generic[T_co]):
     _group: str | None = None  # as the route reads it
 
     def __init__(
-        self, delivery: Delivery, envelope: Envelope | None = None, setting: Setting = NO_POOL
+        self, delivery: Delivery, envelope: Envelope | None = None, context: PoolContext = NO_POOL
     ) -> None:
         """The `envelope` may be left out only for a delivery that `is_plain`."""
         self._delivery = delivery
         self._opened = envelope
-        self._setting = setting
+        self._context = context
         self._data: Any = ...
         self.failure: BaseException | None = None
         """What `fail` was given."""
         self.body = delivery.body if envelope is None else envelope.body
-        self.pool = setting.pool
-        self.state = setting.state
+        self.pool = context.pool
+        self.state = context.state
         """The value of the app's `lifespan`."""
 
     @property
@@ -58,7 +58,7 @@ class Message(Generic[T_co]):
         """The body as the declared type, or as parsed JSON."""
         data: T_co = self._data
         if data is ...:
-            data = self._data = self._setting.decode(self.body, self._delivery.properties)
+            data = self._data = self._context.decode(self.body, self._delivery.properties)
         return data
 
     @property
@@ -105,7 +105,7 @@ class Message(Generic[T_co]):
     @property
     def stopping(self) -> bool:
         """True once the worker has begun to stop, so that a long run can save its place."""
-        return bool(self._setting.stop_flag[0])
+        return bool(self._context.stop_flag[0])
 
     @property
     def message_id(self) -> str | None:
@@ -144,12 +144,12 @@ def decodes(message: Message[Any]) -> bool:
 
 def is_typed(message: Message[Any]) -> bool:
     """Whether its handler declared a type for the body."""
-    return message._setting.decode is not decode_json
+    return message._context.decode is not decode_json
 
 
 def as_json(message: Message[Any]) -> Any:
     """Its body as parsed JSON, whatever type its handler declared."""
-    if message._setting.decode is not decode_json:
+    if message._context.decode is not decode_json:
         return decode_json(message.body, message._delivery.properties)
     return message.data
 

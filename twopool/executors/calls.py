@@ -9,7 +9,7 @@ from twopool.errors import InvalidBody, Park, Retry, leaves, unwrap_group
 from twopool.executors.packing import Packed, Work, unpack_extras
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit, kind_of
-from twopool.message import Message, Setting, about, decodes, is_typed
+from twopool.message import Message, PoolContext, about, decodes, is_typed
 from twopool.policy.keys import KeyReader
 from twopool.policy.retry import Failure
 
@@ -24,16 +24,16 @@ AsyncFunction = Callable[[Any], Awaitable[object]]
 class Unpacker:
     """Makes one pool's messages, and keeps the bodies that were validated to read a key."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, context: PoolContext) -> None:
         self.validated: dict[int, Any] = {}
-        self.is_typed = setting.decode is not decode_json
-        self._setting = setting
+        self.is_typed = context.decode is not decode_json
+        self._context = context
 
     def message(self, packed: Packed) -> Message[Any]:
         if not packed.extras:
-            return Message(packed.delivery, None, self._setting)
+            return Message(packed.delivery, None, self._context)
         envelope, copies, group, token = unpack_extras(packed)
-        message: Message[Any] = Message(packed.delivery, envelope, self._setting)
+        message: Message[Any] = Message(packed.delivery, envelope, self._context)
         message.copies, message._group = copies, group
         if token is not None:
             message._data = self.validated.pop(token, ...)

@@ -18,7 +18,7 @@ from twopool.executors.threads import Threads
 from twopool.headers import QueueRole, Reason
 from twopool.log_limit import enable_loggers
 from twopool.loop_budget import LoopBudget
-from twopool.message import Setting
+from twopool.message import PoolContext
 from twopool.observe import tracing
 from twopool.policy.keys import route_key_reader
 from twopool.run_scope import scoped
@@ -83,7 +83,8 @@ class Host:
             validated.pop(token, None)
 
     def parked(self, route: str, pool: QueueRole, packed: Packed, facts: ParkFacts) -> None:
-        message = Unpacker(Setting(pool, self._state, decode_json, self._stop_flag)).message(packed)
+        context = PoolContext(pool, self._state, decode_json, self._stop_flag)
+        message = Unpacker(context).message(packed)
         reason, error, attempts = facts
         self.hooks.tell(Parked(route, message, Reason(reason), error, attempts))
 
@@ -100,8 +101,8 @@ class Host:
             closable.close()
 
     def _unpacker(self, route: str, pool: QueueRole) -> Unpacker:
-        setting = Setting(pool, self._state, self._application.decoders[route], self._stop_flag)
-        return self._unpackers.setdefault((route, pool), Unpacker(setting))
+        context = PoolContext(pool, self._state, self._application.decoders[route], self._stop_flag)
+        return self._unpackers.setdefault((route, pool), Unpacker(context))
 
     def _awaitable(self, runner: RunnerId) -> AsyncFunction:
         handler, names = self._application.handlers[runner.route], self._names

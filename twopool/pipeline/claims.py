@@ -14,7 +14,7 @@ from twopool.executors.base import KEY_SLOTS, Executors, RunnerId
 from twopool.fleet.store import Store
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit
-from twopool.message import Message, Setting
+from twopool.message import Message, PoolContext
 from twopool.pipeline.execute import Execution
 from twopool.pipeline.job import Job, Run, Token
 from twopool.pipeline.spec import PoolSpec
@@ -51,7 +51,7 @@ class Claims:
             None if handler.has_key_function else plain_key_reader(spec.config, spec.name)
         )
         self._sources = route.dedup.key if route.dedup else ()
-        self._setting = Setting(decode=decode_bytes if handler.body == "bytes" else decode_json)
+        self._context = PoolContext(decode=decode_bytes if handler.body == "bytes" else decode_json)
         self._needs_code = handler.has_key_function or handler.body == "typed"
         self._is_payload = route.kind is Kind.PAYLOAD
         self._prefix = f"{spec.scope}:{route.kind}:".encode()
@@ -75,7 +75,7 @@ class Claims:
                 ready.append(job)
                 continue
             job.claim = self._claim(job, now)
-            message = job.message(self._setting)
+            message = job.message(self._context)
             if self._needs_code and self._needs_executor(message):
                 job.token = Token(next(self._tokens), self._forgotten)
                 self._waiting.append(run := Run([job]))

@@ -20,7 +20,7 @@ from twopool.wire.frames import Delivery
 
 log = logging.getLogger("twopool.worker")
 
-TURNOVER = 4
+TURNOVER = 4  # a prefetch that is used up so many times is adjusted before the next tick
 
 
 class Pause(StrEnum):

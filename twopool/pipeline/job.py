@@ -12,7 +12,7 @@ from twopool.broker.port import Subscription
 from twopool.envelope import Envelope
 from twopool.executors.packing import Packed, pack_extras
 from twopool.headers import Headers, QueueRole
-from twopool.message import NO_POOL, Message, Setting, about
+from twopool.message import NO_POOL, Message, PoolContext, about
 from twopool.policy.cancels import Sending, sending_of
 from twopool.policy.dedup import Claim, Stamp, Ticket
 from twopool.policy.limits import Grant
@@ -78,9 +78,9 @@ class Job(Struct, eq=False):
             headers = headers._replace(folded=1)
         return headers if self.group is None else headers._replace(group=self.group)
 
-    def message(self, setting: Setting = NO_POOL) -> Message[Any]:
+    def message(self, context: PoolContext = NO_POOL) -> Message[Any]:
         """With no state, and none of the user's code."""
-        message: Message[Any] = Message(self.delivery, self.envelope, setting)
+        message: Message[Any] = Message(self.delivery, self.envelope, context)
         message._group = self.group
         return message
 

@@ -7,7 +7,7 @@ from twopool.clock import Clock
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError
 from twopool.headers import QueueRole
-from twopool.message import Message, Setting
+from twopool.message import Message, PoolContext
 from twopool.publisher.draft import Draft, Options
 from twopool.topology.names import Names
 from twopool.wire.frames import Delivery
@@ -52,7 +52,7 @@ def message(
         attempts=attempt - 1, exchange=exchange, routing_key=routing_key
     )
     role = QueueRole(pool or ("primary" if attempt == 1 else "secondary"))
-    setting = Setting(role, state, lambda _body, _properties: data, (stopping,))
-    made: Message[T] = Message(delivery, envelope, setting)
+    context = PoolContext(role, state, lambda _body, _properties: data, (stopping,))
+    made: Message[T] = Message(delivery, envelope, context)
     made.copies = copies
     return made

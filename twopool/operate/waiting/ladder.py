@@ -48,13 +48,10 @@ class Waiting(Messages):
 
     def _seal_due(self, message: StoredMessage) -> tuple[bytes, bytes]:
         envelope, headers = message.opened
-        # Only as it was: the rewriter takes all messages of one layout to be treated alike.
-        home = (
-            None if message.names_its_origin else (self._live.names.namespace, message.facts.route)
-        )
-        return envelope.seal(
-            headers._replace(due=self._began_ms, replayed=self._began_ms), (), home
-        )
+        headers = headers._replace(due=self._began_ms, replayed=self._began_ms)
+        if message.names_its_origin:  # the rewriter needs all of one layout to be treated alike
+            return envelope.seal(headers)
+        return envelope.seal(headers, home=(self._live.names.namespace, message.facts.route))
 
     def _queues(self) -> list[str]:
         return [self._live.names.level(level) for level in reversed(range(LEVELS))]
