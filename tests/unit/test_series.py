@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from twopool.clock import Clock
 from twopool.config import Route
 from twopool.executors.base import RunnerId
+from twopool.executors.packing import PART_BYTES, Work, decode_work, encode_in_parts
 from twopool.executors.results import INSTANT, Results
 from twopool.headers import QueueRole
 from twopool.observe.meter import Meter
@@ -123,3 +124,12 @@ def test_instant_successes_in_a_row_share_one_result_and_each_is_counted():
     meter.ran([Run(jobs(count), is_series=True, began=began, ended=ended)])
     assert (first, meter.runs, meter.durations.counts[0]) == (1, 500, 500)
     assert meter.durations.sum == pytest.approx(500e-5)
+
+
+def test_large_bodies_go_to_a_handler_process_in_parts_and_in_order():
+    sizes = [9, PART_BYTES * 2, *[PART_BYTES // 3] * 9]
+    work = [Work(Delivery(n, False, b"", b"", bytes(size)), b"", n) for n, size in enumerate(sizes)]
+    parts = list(map(decode_work, encode_in_parts(work)))
+    assert [each.number for part in parts for each in part] == [*range(len(sizes))]
+    assert all(sum(sizes[each.number] for each in part) <= PART_BYTES for part in parts[2:])
+    assert [len(part) for part in parts[:2]] == [1, 1]

@@ -1,7 +1,7 @@
 """Messages and runs in the form in which they reach a handler, in whichever process that is."""
 
 import marshal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, msgpack
 
@@ -9,6 +9,8 @@ from twopool.envelope import Envelope
 from twopool.headers import Headers
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
+
+PART_BYTES = 2 << 20  # of bodies, roughly
 
 
 class Packed(Struct, array_like=True, gc=False):
@@ -28,6 +30,16 @@ class Work(Packed):
 encode = msgpack.Encoder().encode
 decode_work = msgpack.Decoder(list[Work]).decode
 decode_packed = msgpack.Decoder(Packed).decode
+
+
+def encode_in_parts(work: list[Work]) -> Iterator[bytes]:
+    """Each part is copied several times on its way, so a large one would multiply the memory."""
+    sizes = [len(each.delivery.body) * (1 + len(each.others)) for each in work]
+    if len(work) == 1 or sum(sizes) <= PART_BYTES:
+        yield encode(work)
+    else:
+        yield from encode_in_parts(work[: len(work) // 2])
+        yield from encode_in_parts(work[len(work) // 2 :])
 
 
 def pack_extras(

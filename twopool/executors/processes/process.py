@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from twopool.executors.base import Listener, Result, RunnerId
-from twopool.executors.packing import Work, encode
+from twopool.executors.packing import Work, encode_in_parts
 from twopool.executors.processes.child import ABOUT_TO_BE_KILLED, OUT_OF_MEMORY
 from twopool.executors.processes.launcher import Forked, describe_ending
 from twopool.executors.processes.layout import SharedMemory
@@ -87,7 +87,8 @@ class HandlerProcess:
     def submit(self, runner: RunnerId, work: list[Work]) -> None:
         self.used_at = self._loop.time()
         self.assigned[runner].numbers.update([each.number for each in work])
-        self._send("run", self._indexes[runner], encode(work))
+        for part in encode_in_parts(work):
+            self._send("run", self._indexes[runner], part)
 
     def cancel(self, runner: RunnerId, number: int, cause: Failure | None, is_plain: bool) -> None:
         if is_plain:
