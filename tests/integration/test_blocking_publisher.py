@@ -1,9 +1,11 @@
 """`publish_sync`: in threads and greenlets, and over connections that break."""
 
+import itertools
 import signal
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -184,6 +186,35 @@ def test_a_signal_handler_may_publish_or_raise_in_the_middle_of_a_call(publisher
     proxy.cut()  # the interrupted message must not be sent on the next connection
     publisher.publish_sync("emails", "after")
     assert [message.json for message in client.take("inbox")] == ["from the handler", "after"]
+
+
+def test_a_signal_handler_may_publish_at_any_point_of_a_call(publisher, client):
+    """Python runs a signal's handler as a function begins, and so does this."""
+
+    def publish_interrupted(at):
+        calls = itertools.count()
+
+        def interrupt(frame, event, _):
+            if event == "call" and next(calls) == at:
+                publisher.publish_sync("emails", "inner")
+
+        sys.setprofile(interrupt)
+        try:
+            publisher.publish_sync("emails", "outer")
+        finally:
+            sys.setprofile(None)
+        return next(calls) > at
+
+    def publish_all():
+        publisher.publish_sync("emails", "outer")
+        points.extend(itertools.takewhile(publish_interrupted, itertools.count()))
+
+    points = []
+    (thread := threading.Thread(target=publish_all, daemon=True)).start()
+    eventually(lambda: not thread.is_alive())
+    sent = Counter(message.json for message in client.take("inbox"))
+    assert sent == {"inner": len(points), "outer": len(points) + 2}
+    assert len(points) > 20
 
 
 def test_any_number_of_items_is_read_as_it_is_sent(publisher, client):

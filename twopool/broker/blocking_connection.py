@@ -7,7 +7,6 @@ import socket
 import ssl
 import time
 from collections.abc import Callable, Container
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pamqp import commands, frame
@@ -19,7 +18,7 @@ from twopool.wire.frames import Closed, Delivery, Signal
 
 CLOSE_TIMEOUT = 0.25
 
-_READ_BYTES = 1 << 16
+_READ_BYTES = 4096  # as a rule only confirms come, and a larger buffer takes longer to make
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 Answer = Callable[[int, Closed | None], None]  # a channel's number, and why it closed, if it did
@@ -118,9 +117,11 @@ class BlockingConnection(asyncio.WriteTransport, asyncio.Protocol):
     def _write_some(self) -> bool:
         before = len(self.unsent)
         # A failed write shows in the next read, after whatever the broker gave as its reason.
-        with suppress(OSError):
+        try:
             while self.unsent and (count := self.socket.send(self.unsent)):
                 del self.unsent[:count]
+        except OSError:
+            pass
         return len(self.unsent) < before
 
     # What the message transport calls.

@@ -26,19 +26,19 @@ from twopool.wire.frames import Closed
 
 JUST_NOW = 0.002
 
-is_driving = ContextVar("is_driving", default=False)
-"""True in a signal handler or a log handler that has interrupted the reading and writing."""
+is_waiting = ContextVar("is_waiting", default=False)
+"""True in a signal handler or a log handler that has interrupted a blocking call."""
 
 
 class BlockingFuture:
     """Awaiting it blocks, and never yields. So async code can run on it with no event loop."""
 
-    __slots__ = ("_error", "_is_done", "_sender", "sleeper")
+    __slots__ = ("_error", "_sender", "is_done", "sleeper")
 
     def __init__(self, sender: "BlockingSender") -> None:
         self.sleeper: threading.Lock | None = None  # released to wake its caller
         self._sender = sender
-        self._is_done = False
+        self.is_done = False
         self._error: BaseException | None = None
 
     def __await__(self) -> Generator[None, None, None]:
@@ -46,20 +46,20 @@ class BlockingFuture:
         yield from ()
 
     def result(self) -> None:
-        if not self._is_done:
+        if not self.is_done:
             self._sender.wait(self)
         if self._error is not None:
             error, self._error = self._error, None  # its traceback would hold this in a cycle
             raise error
 
     def done(self) -> bool:
-        return self._is_done
+        return self.is_done
 
     def exception(self) -> BaseException | None:
         return self._error
 
     def cancel(self) -> bool:
-        was_done, self._is_done = self._is_done, True
+        was_done, self.is_done = self.is_done, True
         return not was_done
 
     def cancelled(self) -> bool:
@@ -70,7 +70,7 @@ class BlockingFuture:
         self.set_result(None)
 
     def set_result(self, result: None) -> None:
-        self._is_done = True
+        self.is_done = True
         if self.sleeper is not None:
             self.wake()
 
@@ -122,7 +122,7 @@ class BlockingSender:
 
     def close(self, *, inherited: bool = False) -> None:
         """A connection that came with a fork is still the parent's, so nothing is said on it."""
-        if inherited or self._take_turn(self):
+        if inherited or self._turn.setdefault("of", self) is self:
             if connection := self._session.connection:
                 connection.abort() if inherited else connection.close()
             self._woken.close()
@@ -131,28 +131,24 @@ class BlockingSender:
     # Taking turns.
 
     def wait(self, future: BlockingFuture, deadline: float = math.inf) -> None:
+        was_waiting = is_waiting.get()
         try:
-            while not future.done():
-                if self._take_turn(future):
+            is_waiting.set(True)  # before the turn is taken, since a signal may come at any time
+            while not future.is_done:
+                if self._turn.setdefault("of", future) is future:
                     self._drive(future, deadline)
                 else:
                     self._sleep(future)
-                if time.monotonic() > deadline and not future.done():
+                if not future.is_done and time.monotonic() > deadline:
                     raise Unavailable(self._queue.trouble)
         finally:
-            future.cancel()  # an interrupted caller's message is not sent later
-            self._end_turn(future)
+            future.is_done = True  # an interrupted caller's message is not sent later
+            if self._turn.get("of") is future:
+                self._driver = 0
+                self._turn.clear()
+            is_waiting.set(was_waiting)
             if self._sleepers and not self._turn:
                 self._hand_over()
-
-    def _take_turn(self, caller: object) -> bool:
-        return self._turn.setdefault("of", caller) is caller
-
-    def _end_turn(self, caller: object) -> None:
-        if self._turn.get("of") is caller:
-            self._driver = 0
-            is_driving.set(False)
-            self._turn.clear()
 
     def _sleep(self, future: BlockingFuture) -> None:
         if future.sleeper is None:
@@ -178,28 +174,28 @@ class BlockingSender:
             self._waker.send(b"!")
 
     def _drive(self, future: BlockingFuture, deadline: float) -> None:
+        self._driver = threading.get_ident()
+        session, queue, is_busy = self._session, self._queue, True
         try:
-            self._driver = threading.get_ident()
-            is_driving.set(True)
-            if self._is_fresh():
-                self._guarded(self._queue.flush)
+            # Unless the broker has just spoken, it reads first, in case the connection has closed.
+            heard_at = session.connection.heard_at if session.connection else -math.inf
+            if time.monotonic() - heard_at < JUST_NOW and queue.confirms and not self._lookups:
+                queue.flush()
             else:
-                self._guarded(self._step, future)
-            while not future.done() and time.monotonic() <= deadline:
+                self._step(future)
+            while not future.is_done and time.monotonic() <= deadline:
+                is_busy = False
                 self._wait_for_news()
-                self._guarded(self._step, future)
-            self._queue.has_waiting()  # which frees the bodies that are confirmed
-        finally:
-            self._end_turn(future)
+                is_busy = True
+                self._step(future)
+        except BaseException:
+            # Ctrl-C can strike between any two lines, and leave the messages misnumbered.
+            if is_busy and session.connection:
+                session.connection.transport.abort("the publisher was interrupted")
+            raise
+        queue.has_waiting()  # which frees the bodies that are confirmed
 
     # Reading and writing, by one caller at a time.
-
-    def _is_fresh(self) -> bool:
-        """If not, it reads first, so that nothing is written to a connection that has closed."""
-        connection = self._session.connection
-        if connection is None or self._queue.confirms is None or self._lookups:
-            return False
-        return time.monotonic() - connection.heard_at < JUST_NOW
 
     def _wait_for_news(self) -> None:
         readers, writer = [self._woken], None
@@ -214,18 +210,9 @@ class BlockingSender:
 
     def _step(self, own: BlockingFuture) -> None:
         self._session.exchange()
-        if not own.done():
+        if not own.is_done:
             self._run_timers()
             self._write()
-
-    def _guarded(self, function: Callable[..., None], *arguments: object) -> None:
-        try:
-            function(*arguments)
-        except BaseException:
-            # Ctrl-C can strike between any two lines, and leave the messages misnumbered.
-            if connection := self._session.connection:
-                connection.transport.abort("the publisher was interrupted")
-            raise
 
     def _later(self, delay: float, function: Callable[[], None]) -> None:
         self._timers.append((time.monotonic() + delay, function))

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
-from twopool.broker.blocking_sender import BlockingSender, is_driving
+from twopool.broker.blocking_sender import BlockingSender, is_waiting
 
 T = TypeVar("T")
 
@@ -28,10 +28,12 @@ class BlockingSenders:
 
     def get(self, make: Callable[[], BlockingSender]) -> BlockingSender:
         # A signal handler cannot wait for the call that it interrupted, so it has its own.
-        key = (os.getpid(), socket.socket, is_driving.get())
-        if key not in self._open and self._open.setdefault(key, made := make()) is not made:
-            made.close()  # another thread was faster
-        return self._open[key]
+        key = (os.getpid(), socket.socket, is_waiting.get())
+        if (sender := self._open.get(key)) is None:
+            made = make()
+            if (sender := self._open.setdefault(key, made)) is not made:
+                made.close()  # another thread was faster
+        return sender
 
     def close(self) -> None:
         while self._open:
