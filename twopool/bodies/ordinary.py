@@ -28,16 +28,21 @@ def is_ordinary(data: Any, body: bytes) -> bool:
     holds only single values, of which only a time with an offset matters.
     """
     has_offset = (_PLUS in body and _ahead(body)) or (_MINUS in body and _behind(body))
-    if type(data) is dict and not (has_offset or is_tracked(data)):
-        return len(get_referents(data)) == len(data) or has_distinct_keys(data)
-    contents, deeper = [data], get_referents(data)
+    contents = [data]
+    if type(data) is dict and len(values := get_referents(data)) == len(data):
+        if not (has_offset or is_tracked(data)):
+            return True
+        contents = values
+    deeper = get_referents(*contents)
     while deeper or (has_offset and contents):
         level, size = [], 0
         for value in contents:
-            if (kind := type(value)) in _CONTAINERS:
+            if type(value) in _LEAVES:
+                continue
+            if type(value) in _CONTAINERS:
                 level.append(value)
                 size += len(value)
-            elif kind not in _LEAVES and not _is_harmless(value):
+            elif not _is_harmless(value):
                 return False
         if len(deeper) != size:  # there are keys among them, or the insides of a harmless object
             deeper = get_referents(*level)

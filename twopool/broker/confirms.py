@@ -1,5 +1,6 @@
 """One publishing channel: what it has written, and what the broker said of each message."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
@@ -34,7 +35,8 @@ class Outgoing(Struct, eq=False):
     properties: bytes
     body: bytes
     future: Outcome
-    deadline: float = 0
+    deadline: float
+    size: int = 0  # of its frames
     writes: int = 0  # those that the broker may have taken
     nacked: bool = False
     alone: bool = False  # it was in flight when the broker closed a channel
@@ -55,6 +57,7 @@ class Channel:
 class Callbacks:
     """Who hears of everything but a plain confirm."""
 
+    oversized: Callable[[Outgoing, int], None]
     returned: Callable[[Outgoing], None]
     nacked: Callable[["Confirms", Outgoing], None]
     closed: Callable[["Confirms", Closed, list[Outgoing]], None]
@@ -69,6 +72,7 @@ class Confirms:
         self.blocked: str | None = None
         self.has_nacked = False
         self._on = on
+        self._room = frames.room_for_properties(channel.frame_max)
         self._unconfirmed: dict[int, Outgoing] = {}
         self._bytes = 0
         self._numbered = 0
@@ -81,25 +85,38 @@ class Confirms:
         """Whether a caller still waits for a message that was written here."""
         return not all(message.future.done() for message in self._unconfirmed.values())
 
-    def has_room_for(self, message: Outgoing) -> bool:
-        if self.blocked is not None:
-            return False
-        return not self._unconfirmed or not (
-            message.alone
-            or self._exclusive
-            or len(self._unconfirmed) >= MOST_UNCONFIRMED
-            or self._bytes >= MOST_UNCONFIRMED_BYTES
-        )
+    @property
+    def in_flight(self) -> int:
+        return len(self._unconfirmed)
 
-    def frame(self, message: Outgoing) -> bytes:
-        """Number a message. The caller writes these bytes, in this order."""
-        self._numbered += 1
-        self._unconfirmed[self._numbered] = message
-        self._bytes += len(message.body) + len(message.properties)
-        self._exclusive = message.alone
-        message.writes += 1
-        number, frame_max = self.channel.number, self.channel.frame_max
-        return frames.publish(number, message.address, message.properties, message.body, frame_max)
+    def write(self, waiting: deque[Outgoing]) -> None:
+        """Number as many as there is room for, and write them at once."""
+        channel, unconfirmed, parts = self.channel, self._unconfirmed, []
+        while waiting and self.blocked is None:
+            message = waiting[0]
+            if unconfirmed and (
+                message.alone
+                or self._exclusive
+                or len(unconfirmed) >= MOST_UNCONFIRMED
+                or self._bytes >= MOST_UNCONFIRMED_BYTES
+            ):
+                break
+            waiting.popleft()
+            if len(properties := message.properties) > self._room:
+                self._on.oversized(message, self._room)
+            elif not message.future.done():
+                self._numbered += 1
+                unconfirmed[self._numbered] = message
+                frame = frames.publish(
+                    channel.number, message.address, properties, message.body, channel.frame_max
+                )
+                parts.append(frame)
+                message.size = len(frame)
+                message.writes += 1
+                self._bytes += message.size
+                self._exclusive = message.alone
+        if parts:
+            channel.transport.write(b"".join(parts))
 
     def retire(self) -> None:
         """Close it, once the broker has answered for all that it carried."""
@@ -136,7 +153,7 @@ class Confirms:
         for number in numbers:
             if (message := self._unconfirmed.pop(number, None)) is None:
                 continue
-            self._bytes -= len(message.body) + len(message.properties)
+            self._bytes -= message.size
             if message.future.done():
                 continue
             if not taken:

@@ -55,19 +55,19 @@ class SendQueue:
         self.trouble = _SILENT
         self.url: URL | None = None  # of the node that was used last
         self.reopen_at = -math.inf
-        self._timeout = timeout
+        self._patience = math.inf if timeout is None else 1 + timeout / TICK  # in ticks
         self._changed = changed
         self._later = later
         self._resend_nacked = resend_nacked
         self._waiting: deque[Outgoing] = deque()
-        self._ticks = 0
-        self._blocked = False
+        self._ticks = 0.0
+        self._blocked: str | None = None
         self._nacks = LogLimit(log)
 
     def add(self, exchange: str, key: str, properties: bytes, body: bytes, future: Outcome) -> None:
-        message = Outgoing(frames.address(exchange, key), properties, body, future)
-        if self._timeout is not None:
-            message.deadline = self._ticks + 1 + self._timeout / TICK
+        deadline = self._ticks + self._patience
+        message = Outgoing(frames.address(exchange, key), properties, body, future, deadline)
+        if deadline < math.inf:
             self.pending.append(message)
         self._waiting.append(message)
 
@@ -80,19 +80,10 @@ class SendQueue:
 
     def flush(self) -> None:
         """Write all that the channel has room for, at once."""
-        confirms, waiting, parts = self.confirms, self._waiting, []
-        if confirms is None:
-            return
-        self._report_block(confirms.blocked)
-        room = frames.room_for_properties(confirms.channel.frame_max)
-        while waiting and confirms.has_room_for(waiting[0]):
-            message = waiting.popleft()
-            if len(message.properties) > room:
-                _fail(message, Rejected(f"the headers are over the broker's limit of {room} bytes"))
-            if not message.future.done():
-                parts.append(confirms.frame(message))
-        if parts:
-            confirms.channel.transport.write(b"".join(parts))
+        if (confirms := self.confirms) is not None:
+            if confirms.blocked != self._blocked:
+                self._report_block(confirms.blocked)
+            confirms.write(self._waiting)
 
     def tick(self) -> None:
         """Deadlines count ticks, so time in which the caller holds things up fails nothing."""
@@ -102,7 +93,7 @@ class SendQueue:
 
     def opened(self, channel: Channel) -> None:
         self.trouble, self.url = _SILENT, channel.url
-        on = Callbacks(self._returned, self._nacked, self._closed, self._changed)
+        on = Callbacks(_oversized, self._returned, self._nacked, self._closed, self._changed)
         self.confirms = Confirms(channel, on)
 
     def could_not_open(self, fault: BrokerError) -> bool:
@@ -121,13 +112,13 @@ class SendQueue:
             self.reopen_at = time.monotonic() + PAUSE
 
     def _report_block(self, reason: str | None) -> None:
-        if reason is not None and not self._blocked:
+        self._blocked = reason
+        if reason is not None:
             self.trouble = f"the broker blocks publishing: {reason}"
             log.warning("%s", self.trouble)
-        elif reason is None and self._blocked:
+        else:
             self.trouble = _SILENT
             log.info("the broker takes messages again")
-        self._blocked = reason is not None
 
     def _returned(self, message: Outgoing) -> None:
         exchange, key = frames.read_address(message.address)
@@ -199,6 +190,10 @@ class KnownQueues:
         if not found:
             raise Unroutable(f"there is no queue {queue}: {_CHECK_THE_ROUTE}")
         self._until[queue] = time.monotonic() + FOUND_FOR
+
+
+def _oversized(message: Outgoing, room: int) -> None:
+    _fail(message, Rejected(f"the headers are over the broker's limit of {room} bytes"))
 
 
 def _refusal(closed: Closed) -> BrokerError:

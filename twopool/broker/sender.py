@@ -14,7 +14,9 @@ from twopool.broker.send_queue import PAUSE, TICK, KnownQueues, SendQueue
 from twopool.broker.session import RabbitSession
 from twopool.errors import AccessRefused, BrokerError, Rejected, Unavailable
 
-WRITE_EVERY = 32  # so that the broker is at work while the caller makes more
+# The broker is kept at work while the caller makes more. Once it has plenty, larger lots suit it.
+FEWEST_A_WRITE = 32
+SHARE_A_WRITE = 4  # one part in so many of those in flight
 
 
 class RabbitSender:
@@ -28,7 +30,7 @@ class RabbitSender:
         self._opening: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
         self._flushing = self._is_closed = False
-        self._unwritten = 0
+        self._until_write = FEWEST_A_WRITE
         self._timer: asyncio.TimerHandle | None = None
         self._known = KnownQueues()
         self._looking = asyncio.Lock()
@@ -43,12 +45,11 @@ class RabbitSender:
             future.set_exception(Unavailable("the publisher was closed"))
             return future
         self._queue.add(exchange, key, properties, body, future)
-        self._unwritten += 1
+        self._until_write -= 1
         if not self._flushing:
             self._flush_soon()
-        elif self._unwritten >= WRITE_EVERY:
-            self._unwritten = 0
-            self._queue.flush()
+        elif self._until_write <= 0:
+            self._write()
         return future
 
     async def require(self, queue: str) -> None:
@@ -91,7 +92,7 @@ class RabbitSender:
 
     def _flush(self) -> None:
         """Once a turn of the loop, so that many messages share one write."""
-        self._flushing, self._unwritten = False, 0
+        self._flushing = False
         queue = self._queue
         if self._is_closed:
             return
@@ -99,7 +100,12 @@ class RabbitSender:
             self._opening = self._loop.create_task(self._open())
         if queue.pending and self._timer is None:
             self._timer = self._loop.call_later(TICK, self._tick)
-        queue.flush()
+        self._write()
+
+    def _write(self) -> None:
+        self._queue.flush()
+        in_flight = self._queue.confirms.in_flight if self._queue.confirms else 0
+        self._until_write = max(in_flight // SHARE_A_WRITE, FEWEST_A_WRITE)
 
     def _tick(self) -> None:
         self._timer = None

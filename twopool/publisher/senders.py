@@ -28,12 +28,12 @@ class Senders:
 
     def get(self, make: Callable[[], Sender]) -> Sender:
         loop = asyncio.get_running_loop()
-        if loop not in self._open:
+        if (entry := self._open.get(loop)) is None:
             keeper = loop.create_task(self._keep())
             _keepers.add(keeper)
             keeper.add_done_callback(_keepers.discard)
-            self._open[loop] = (make(), keeper)
-        return self._open[loop][0]
+            entry = self._open[loop] = (make(), keeper)
+        return entry[0]
 
     async def close(self) -> None:
         if entry := self._open.pop(asyncio.get_running_loop(), None):

@@ -28,9 +28,8 @@ _METHOD_ID = struct.Struct(">I")
 _TAG = struct.Struct(">QB")
 _BODY_SIZE = struct.Struct(">Q")
 _CONTENT_HEADER = struct.Struct(">BHIHHQ")
-_NEXT_FRAME = struct.Struct(
-    ">4sI"
-)  # the end of one frame, and the next one's kind, channel and size
+# The end of one frame, and the next one's kind, channel and size: to write, and to compare.
+_JOINT, _NEXT_FRAME = struct.Struct(">BBHI"), struct.Struct(">4sI")
 _SETTLE = struct.Struct(">BHIIQBB")
 
 
@@ -237,15 +236,22 @@ def _publish_method(channel: int, to: bytes) -> bytes:
 
 
 def publish(channel: int, to: bytes, properties: bytes, body: bytes, frame_max: int) -> bytes:
-    header = _CONTENT_HEADER.pack(_HEADER, channel, 12 + len(properties), 60, 0, len(body))
-    parts = [_publish_method(channel, to), header, properties, _END]
-    step = frame_max - _OVERHEAD
-    if 0 < len(body) <= step:  # the loop would take a third as long again
-        parts += (_FRAME.pack(_BODY, channel, len(body)), body, _END)
-        return b"".join(parts)
-    for start in range(0, len(body), step):
-        part = body[start : start + step]
-        parts += (_FRAME.pack(_BODY, channel, len(part)), part, _END)
+    size, step = len(body), frame_max - _OVERHEAD
+    header = _CONTENT_HEADER.pack(_HEADER, channel, 12 + len(properties), 60, 0, size)
+    if size > step:
+        body = _in_frames(channel, body, step)
+    # Each frame's end is written with the start of the next.
+    joint = _JOINT.pack(0xCE, _BODY, channel, size if size < step else step) if size else b""
+    return b"".join((_publish_method(channel, to), header, properties, joint, body, _END))
+
+
+def _in_frames(channel: int, body: bytes, step: int) -> bytes:
+    """With a joint wherever one frame is full."""
+    view = memoryview(body)
+    parts: list[bytes | memoryview] = [view[:step]]
+    for start in range(step, len(body), step):
+        part = view[start : start + step]
+        parts += (_JOINT.pack(0xCE, _BODY, channel, len(part)), part)
     return b"".join(parts)
 
 
