@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -63,7 +64,9 @@ class Trial(NamedTuple):
     result: Result
 
 
-_Map = Callable[..., Iterator[Trial]]
+_Try = Callable[[Setting], Trial]
+_Start = Callable[[list[Setting]], Iterator[Trial]]
+_of_this_process: list[_Try] = []
 
 
 class Advice(NamedTuple):
@@ -102,7 +105,10 @@ class Adviser:
         advice = None
         cores = min(os.cpu_count() or 1, len(settings), _MOST_PROCESSES)
         at_once = cores if self._count >= _WORTH_PROCESSES else 1
-        with _mapping_on(at_once) as start, progress.bar("replaying", len(settings)) as advance:
+        with (
+            _trying_on(at_once, self._try) as start,
+            progress.bar("replaying", len(settings)) as advance,
+        ):
             tried = self._try_all(settings, start, at_once)
             meanwhile()
             for trial in tried:
@@ -132,7 +138,7 @@ class Adviser:
         fitting = [setting for setting in settings if setting.batch == self._question.batch]
         return [each for each in fitting if each.wait <= self._question.max_delay] or fitting[:1]
 
-    def _try_all(self, settings: list[Setting], start: _Map, at_once: int) -> Iterator[Trial]:
+    def _try_all(self, settings: list[Setting], start: _Start, at_once: int) -> Iterator[Trial]:
         """Buffers are tried a few at a time, shortest first, until one is always full."""
 
         def each_buffer(buffers: list[Setting], started: Iterator[Trial]) -> Iterator[Trial]:
@@ -141,11 +147,11 @@ class Adviser:
                     same = buffers if trial.result.always_full else buffers[:1]
                     yield from (Trial(setting, trial.result) for setting in same)
                     buffers = buffers[len(same) :]
-                started = start(self._try, buffers[:at_once])
+                started = start(buffers[:at_once])
 
         buffers = [setting for setting in settings if setting.buffer]
-        first = start(self._try, buffers[:at_once])
-        others = start(self._try, [setting for setting in settings if not setting.buffer])
+        first = start(buffers[:at_once])
+        others = start([setting for setting in settings if not setting.buffer])
         return chain(each_buffer(buffers, first), others)
 
     def _try(self, setting: Setting, slots: int = MOST_SLOTS, tolerable: float = math.inf) -> Trial:
@@ -196,16 +202,25 @@ class Adviser:
 
 
 @contextmanager
-def _mapping_on(processes: int) -> Iterator[_Map]:
-    """`map`, or one that starts at once on several cores."""
+def _trying_on(processes: int, try_one: _Try) -> Iterator[_Start]:
+    """Gives a function that tries settings. With several processes, it starts them at once."""
     if processes < 2:
-        yield map
+        yield partial(map, try_one)
         return
-    leave_ctrl_c_to_us = (signal.signal, (signal.SIGINT, signal.SIG_IGN))
     may_fork = sys.platform == "linux" and threading.active_count() == 1  # which spares the imports
     context = multiprocessing.get_context("fork" if may_fork else "spawn")
-    with context.Pool(processes, *leave_ctrl_c_to_us) as pool:
-        yield pool.imap
+    with context.Pool(processes, _set_up_process, (try_one,)) as pool:
+        yield partial(pool.imap, _try_in_process)
+
+
+def _set_up_process(try_one: _Try) -> None:
+    """Each process gets the trace once, and leaves Ctrl-C to its parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _of_this_process.append(try_one)
+
+
+def _try_in_process(setting: Setting) -> Trial:
+    return _of_this_process[0](setting)
 
 
 def _buffered(family: str, wait: float, size: int) -> Setting:

@@ -96,7 +96,7 @@ def _delivery(size: int) -> Any:
     return SimpleNamespace(body=range(size), properties=b"")
 
 
-class _Traced(Job):
+class _Traced(Job, gc=False):
     """A row of a trace."""
 
     later: float = 0.0  # the sum of the seconds by which its copies came after `arrived`

@@ -1,6 +1,7 @@
 """A trace: when each message came, a hash of its key, and its size. The file is a stored format."""
 
 import codecs
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from msgspec import DecodeError, Meta, json
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from twopool.collector import collecting_every
 from twopool.config import Kind
@@ -73,11 +75,12 @@ class Trace:
 
 
 _Row = tuple[
-    Annotated[int, Field(ge=0)],
-    Annotated[str, Field(pattern=r"^[0-9a-fA-F]{1,16}$")] | None,
-    Annotated[int, Field(ge=0, lt=2**32)],
+    Annotated[int, Meta(ge=0)],
+    Annotated[str, Meta(min_length=1, max_length=16)] | None,
+    Annotated[int, Meta(ge=0, lt=2**32)],
 ]
-_ROWS = TypeAdapter(list[_Row], config=ConfigDict(cache_strings=False))
+_decode_rows = json.Decoder(list[_Row], strict=False).decode
+_is_hex = re.compile("[0-9a-fA-F]*").fullmatch
 
 
 def save(trace: Trace, path: Path) -> None:
@@ -132,12 +135,12 @@ def _add_singly(trace: Trace, lines: list[bytes], first_number: int) -> None:
 def _add_rows(trace: Trace, lines: list[bytes]) -> None:
     """All or none."""
     try:
-        rows = _ROWS.validate_json(b"[%b]" % b",".join(lines))
-    except ValidationError:
+        rows = _decode_rows(b"[%b]" % b",".join(lines))
+    except (DecodeError, UnicodeError):
         rows = []
-    if len(rows) != len(lines):
+    times, keys, sizes = zip(*rows, strict=True) if rows else ((), (), ())
+    if len(rows) != len(lines) or not _is_hex("".join(filter(None, keys))):
         raise ValueError(' should be [microseconds, "hash", bytes]')
-    times, keys, sizes = zip(*rows, strict=True)
     in_order = [*trace.times[-1:], *times, trace.heading.seconds * 1e6 + 1]
     if in_order != sorted(in_order):
         raise ValueError(": its time is out of order, or past the trace's end")

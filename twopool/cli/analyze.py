@@ -18,6 +18,7 @@ from twopool.cli import analyze_output
 from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json, safe
 from twopool.cli.progress import Steps
+from twopool.collector import skip_last_collection
 from twopool.config import Bind, Kind, load_config, load_settings, parse_duration
 from twopool.errors import ConfigError, TwopoolError
 from twopool.extras import needs_extra
@@ -84,6 +85,7 @@ def command(
         parse_duration(max_delay),
     )
     _check_outputs(save, plot)
+    skip_last_collection()
     if saved:
         trace = traces.load(saved)
     else:

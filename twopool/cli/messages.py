@@ -1,10 +1,8 @@
 """What `twopool parked` and `twopool waiting` share: the filters, `list`, `show` and `purge`."""
 
 import asyncio
-import atexit
 import errno
 import functools
-import gc
 import signal
 import sys
 import threading
@@ -22,7 +20,7 @@ from twopool.cli.options import config_option, json_option, url_option
 from twopool.cli.output import print_json
 from twopool.cli.progress import Steps
 from twopool.cli.times import parse_duration_or_time
-from twopool.collector import collecting_every
+from twopool.collector import collecting_every, skip_last_collection
 from twopool.config import Config, Settings, load_config, load_settings
 from twopool.errors import TwopoolError
 from twopool.operate.live import open_namespace
@@ -52,7 +50,7 @@ class Request(Generic[M]):
             async with open_namespace(self.settings, self.config, Steps()) as live:
                 return await work(self.kind(live, selection or self.selection))
 
-        atexit.register(gc.freeze)  # or the exit takes 50 ms, to collect what is going anyway
+        skip_last_collection()
         try:
             with collecting_every(50_000):  # a page is thousands of objects, and none is in a cycle
                 return asyncio.run(connected())
