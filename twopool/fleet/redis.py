@@ -8,8 +8,10 @@ from contextlib import suppress
 from importlib.resources import files
 from itertools import groupby
 from operator import attrgetter, itemgetter
+from typing import Any
 from urllib.parse import urlsplit
 
+import hiredis
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -51,6 +53,8 @@ class RedisStore:
     def __init__(self, url: str, time: Clock) -> None:
         self._name_clock(0)
         self._redis = new_client(url)
+        pool = self._redis.connection_pool
+        pool.connection_class = _packing_scripts_in_c(pool.connection_class)
         self._monotonic = time.monotonic
         self._script = self._redis.register_script((files(__package__) / "dedup.lua").read_text())
         self._batcher = Batcher(self._send)
@@ -150,6 +154,18 @@ def new_client(url: str) -> Redis:
     if parts.hostname and "@" in parts.path + parts.query + parts.fragment:
         raise ConfigError("TWOPOOL_DEDUP_URL: percent-encode any / ? or # in the password")
     return client
+
+
+def _packing_scripts_in_c(base: Any) -> Any:
+    """The client's own packing looks at each of a script's thousands of keys in Python."""
+
+    class Connection(base):  # type: ignore[misc]
+        def pack_command(self, *arguments: Any) -> Any:
+            if arguments[0] == "EVALSHA":
+                return [hiredis.pack_command(arguments)]
+            return super().pack_command(*arguments)
+
+    return Connection
 
 
 def _replies_for(keys: int, replies: Iterator[_Reply]) -> list[_Reply]:
