@@ -149,7 +149,7 @@ def is_typed(message: Message[Any]) -> bool:
 
 def as_json(message: Message[Any]) -> Any:
     """Its body as parsed JSON, whatever type its handler declared."""
-    if message._context.decode is not decode_json:
+    if is_typed(message):
         return decode_json(message.body, message._delivery.properties)
     return message.data
 

@@ -20,7 +20,7 @@ ADDRESS = short_string(b"shop") + short_string(b"prices")
 
 
 class StandIn:
-    waited = 0
+    waited = weight = 0
 
     def __init__(self, count):
         self.loop = asyncio.get_running_loop()

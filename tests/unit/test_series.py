@@ -128,7 +128,9 @@ def test_instant_successes_in_a_row_share_one_result_and_each_is_counted():
 
 def test_large_bodies_go_to_a_handler_process_in_parts_and_in_order():
     sizes = [9, PART_BYTES * 2, *[PART_BYTES // 3] * 9]
-    work = [Work(Delivery(n, False, b"", b"", bytes(size)), b"", n) for n, size in enumerate(sizes)]
+    work = [
+        Work(Delivery(n, False, b"", b"", bytes(size)), None, n) for n, size in enumerate(sizes)
+    ]
     parts = list(map(decode_work, encode_in_parts(work)))
     assert [each.number for part in parts for each in part] == [*range(len(sizes))]
     assert all(sum(sizes[each.number] for each in part) <= PART_BYTES for part in parts[2:])

@@ -24,7 +24,7 @@ class Inbox:
     def __init__(self, receiver: Receiver, at_least: int = 1) -> None:
         self.fault: str | None = None  # why deliveries are being dropped
         self.is_closed = False
-        self.waited = 0.0
+        self.waited, self.weight = 0.0, 0  # of those that were passed on last
         self._loop = asyncio.get_running_loop()
         self._receiver = receiver
         self._at_least = max(at_least, 1)
@@ -47,9 +47,10 @@ class Inbox:
             return  # none may overtake the one that was dropped
         if not self._spool:
             sizes = {each.tag: len(each.body) + len(each.properties) for each in deliveries}
-            if (total := self._bytes + sum(sizes.values())) <= MOST_BYTES:
+            if self._bytes + (weight := sum(sizes.values())) <= MOST_BYTES:
                 self._sizes.update(sizes)
-                self._bytes, self.waited = total, 0
+                self._bytes += weight
+                self.waited, self.weight = 0, weight
                 self._receiver(deliveries)
                 return
         self.forget(settled)
@@ -100,7 +101,7 @@ class Inbox:
 
     def _pass_on(self, deliveries: list[Delivery], waited: float) -> None:
         if deliveries:
-            self.waited = waited
+            self.waited, self.weight = waited, sum(self._sizes[each.tag] for each in deliveries)
             self._receiver(deliveries)
 
     def _fail(self, error: OSError) -> None:

@@ -75,6 +75,10 @@ class Subscription(Protocol):
     def waited(self) -> float:
         """How many seconds the deliveries that the receiver got last had spent on disk."""
 
+    @property
+    def weight(self) -> int:
+        """The bytes of those same deliveries, with their properties."""
+
     async def set_prefetch(self, count: int) -> None:
         """Start consuming, or change the prefetch; 0 pauses. Held deliveries stay held."""
 

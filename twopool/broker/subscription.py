@@ -77,6 +77,10 @@ class RabbitSubscription:
     def waited(self) -> float:
         return self._inbox.waited
 
+    @property
+    def weight(self) -> int:
+        return self._inbox.weight
+
     async def set_prefetch(self, count: int) -> None:
         async with self._changing:
             if self._inbox.fault is None or self.ended.done():  # else it is about to end

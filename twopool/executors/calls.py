@@ -6,7 +6,7 @@ from typing import Any
 
 from twopool.bodies.decode import decode_json
 from twopool.errors import InvalidBody, Park, Retry, leaves, unwrap_group
-from twopool.executors.packing import Packed, Work, unpack_extras
+from twopool.executors.packing import Packed, Work, unpack_envelope
 from twopool.headers import QueueRole
 from twopool.log_limit import LogLimit, kind_of
 from twopool.message import Message, PoolContext, about, decodes, is_typed
@@ -30,13 +30,16 @@ class Unpacker:
         self._context = context
 
     def message(self, packed: Packed) -> Message[Any]:
-        if not packed.extras:
-            return Message(packed.delivery, None, self._context)
-        envelope, copies, group, token = unpack_extras(packed)
-        message: Message[Any] = Message(packed.delivery, envelope, self._context)
-        message.copies, message._group = copies, group
-        if token is not None:
-            message._data = self.validated.pop(token, ...)
+        delivery, extras = packed.delivery, packed.extras
+        if extras is None:
+            return Message(delivery, None, self._context)
+        envelope = None if extras.opened is None else unpack_envelope(extras.opened, delivery)
+        message: Message[Any] = Message(delivery, envelope, self._context)
+        message.copies = extras.copies
+        if extras.group is not None:
+            message._group = extras.group.decode("utf-8", "surrogatepass")
+        if extras.token is not None:
+            message._data = self.validated.pop(extras.token, ...)
         return message
 
     def messages(self, work: Work) -> Messages:
@@ -125,7 +128,7 @@ class KeyCall(Call):
         key = self._keys.pop(message, None)
         if (failures := super().report(work, messages, error, is_void)) or is_void:
             return failures
-        token = unpack_extras(work)[-1]
+        token = None if work.extras is None else work.extras.token
         if token is not None and is_typed(message) and message._data is not ...:
             self._validated[token] = message._data
         return key

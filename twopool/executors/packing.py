@@ -2,22 +2,43 @@
 
 import marshal
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from msgspec import Struct, msgpack
 
-from twopool.envelope import Envelope
+from twopool.envelope import RECENT, Envelope
 from twopool.headers import Headers
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
+from twopool.wire.tables import Entry
 
 PART_BYTES = 2 << 20  # of bodies, roughly
+
+
+class Opened(Struct, array_like=True, gc=False):
+    """A message's envelope, as admission has left it."""
+
+    fields: dict[str, bytes]
+    entries: list[Entry]
+    headers: bytes
+    invalid_headers: list[str]
+    body_start: int
+
+
+class Extras(Struct, array_like=True, gc=False):
+    """What the pool has found out about a message."""
+
+    opened: Opened | None
+    copies: int
+    group: bytes | None
+    token: int | None  # it names the validated body
 
 
 class Packed(Struct, array_like=True, gc=False):
     """One message. Most have no `extras`."""
 
     delivery: Delivery
-    extras: bytes = b""
+    extras: Extras | None = None
 
 
 class Work(Packed):
@@ -42,21 +63,23 @@ def encode_in_parts(work: list[Work]) -> Iterator[bytes]:
         yield from encode_in_parts(work[len(work) // 2 :])
 
 
-def pack_extras(
-    delivery: Delivery, envelope: Envelope | None, copies: int, group: str | None, token: int | None
-) -> bytes:
-    """The `token` names its validated body. Only `marshal` takes text that is not valid Unicode."""
-    opened = None
-    if envelope is not None:
-        sent, start = envelope.properties, len(delivery.body) - len(envelope.body)
-        opened = sent.fields, sent.headers, tuple(envelope.headers), envelope.invalid_headers, start
-    return marshal.dumps((opened, copies, group, token), 2)
+def pack_envelope(envelope: Envelope, delivery: Delivery) -> Opened:
+    sent, start = envelope.properties, len(delivery.body) - len(envelope.body)
+    noted = _pack_headers(envelope.headers)
+    return Opened(sent.fields, sent.headers, noted, envelope.invalid_headers, start)
 
 
-def unpack_extras(packed: Packed) -> tuple[Envelope | None, int, str | None, int | None]:
-    opened, copies, group, token = marshal.loads(packed.extras)
-    if opened is not None:
-        fields, entries, headers, invalid, start = opened
-        body = packed.delivery.body[start:]
-        opened = Envelope(Properties(fields, entries), body, Headers._make(headers), invalid)
-    return opened, copies, group, token
+def unpack_envelope(opened: Opened, delivery: Delivery) -> Envelope:
+    sent, body = Properties(opened.fields, opened.entries), delivery.body[opened.body_start :]
+    return Envelope(sent, body, _unpack_headers(opened.headers), opened.invalid_headers)
+
+
+@lru_cache(maxsize=RECENT)
+def _pack_headers(headers: Headers) -> bytes:
+    """Unlike MessagePack, `marshal` takes text that is not valid Unicode."""
+    return marshal.dumps(tuple(headers))
+
+
+@lru_cache(maxsize=RECENT)
+def _unpack_headers(packed: bytes) -> Headers:
+    return Headers._make(marshal.loads(packed))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from twopool.celery_format.headers import note_task
 from twopool.clock import Clock
-from twopool.envelope import Envelope, are_plain
-from twopool.headers import QueueRole
+from twopool.envelope import Envelope, are_plain, is_plain
+from twopool.headers import POOLS, QueueRole
 from twopool.log_limit import LogLimit
 from twopool.loop_budget import LoopBudget
 from twopool.pipeline.consume import Repair
@@ -24,7 +24,7 @@ from twopool.topology.names import STOPPED
 log = logging.getLogger("twopool.worker")
 
 LONGEST_PAUSE = 1.0
-_PRIMARY = QueueRole.PRIMARY  # Python 3.11 is slow to look up an enum's member
+_PRIMARY, _SECONDARY = POOLS  # Python 3.11 is slow to look up an enum's member
 _MOST_FRESH, _MOST_OPENED = 256, 64  # jobs admitted between two looks at the clock
 
 
@@ -54,6 +54,7 @@ class Admission:
         self._is_draining = False
         self._primary_queue = spec.names.queue(spec.name, QueueRole.PRIMARY)
         self._warnings = LogLimit(log)
+        self._is_ordered = spec.route.order is not None
         self._has_tasks = spec.route.format == "celery"  # their times are in Celery's headers
         self._read_group = label_reader(spec.route.group.key) if spec.route.group else None
 
@@ -66,7 +67,7 @@ class Admission:
         removed = [job for job in (*self._inbox, *self.early) if unwanted(job)]
         self._inbox = [job for job in self._inbox if not unwanted(job)]
         for job in removed:
-            self._open(job)  # its release may need a copy
+            self._open(job, self._clock.unix_ms())  # its release may need a copy
             if timer := self.early.pop(job, None):
                 timer.cancel()
         return removed
@@ -74,42 +75,40 @@ class Admission:
     def _drain(self) -> None:
         self._is_draining = True
         while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
-            jobs = self._inbox[:_MOST_FRESH]
+            jobs, now_ms = self._inbox[:_MOST_FRESH], self._clock.unix_ms()
             if self._has_tasks or not _are_fresh(jobs):
                 del jobs[_MOST_OPENED:]
-                self._open_those_that_need_it(jobs)
+                for job in jobs:
+                    if self._has_tasks or job.role is not _PRIMARY or not is_plain(job.delivery):
+                        self._open(job, now_ms)
             del self._inbox[: len(jobs)]
             if (read_group := self._read_group) is not None:
                 for job in jobs:
                     job.group = read_group(job.message())
-            self._on_jobs([job for job in jobs if job.envelope is None or self._examine(job, True)])
+            self._on_jobs(
+                [job for job in jobs if job.envelope is None or self._examine(job, now_ms, True)]
+            )
         self._is_draining = bool(self._inbox)
         if self._inbox:
             self._budget.then(self._drain)
 
-    def _open_those_that_need_it(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            if self._has_tasks or not _are_fresh([job]):
-                self._open(job)
-
-    def _open(self, job: Job) -> Envelope:
+    def _open(self, job: Job, now_ms: int) -> None:
         if job.envelope is None:
-            demotable = job.role is QueueRole.SECONDARY
+            demotable = job.role is _SECONDARY
             envelope = Envelope.open(job.delivery, self._primary_queue if demotable else None)
             if self._has_tasks:
                 note_task(envelope)
             demote_after = self._repair.demote_after[self._spec.name]
-            envelope.headers = with_absolute_times(envelope, self._clock.unix_ms(), demote_after)
+            envelope.headers = with_absolute_times(envelope, now_ms, demote_after)
             job.envelope = envelope
-        return job.envelope
 
-    def _examine(self, job: Job, is_first_look: bool) -> bool:
-        envelope = self._open(job)
-        if self._spec.route.order is not None:
-            return self._examine_in_order(job, envelope, is_first_look)
+    def _examine(self, job: Job, now_ms: int, is_first_look: bool) -> bool:
+        if self._is_ordered:
+            return self._examine_in_order(job, now_ms, is_first_look)
+        envelope = job.open()
         if envelope.headers.position is not None:  # `order` was turned off
             envelope.headers = envelope.headers._replace(position=None)
-        verdict = admit(envelope, job.role, self._clock.unix_ms())
+        verdict = admit(envelope, job.role, now_ms)
         if isinstance(verdict, Move):
             if job.overflow == STOPPED and verdict.outcome is Outcome.SUSPECTED:
                 # An operator's looks count as returns too. A copy's are all its own.
@@ -125,9 +124,10 @@ class Admission:
             self._warnings.warning(f"route {name} gets a twopool-key, but does not fold")
         return True
 
-    def _examine_in_order(self, job: Job, envelope: Envelope, is_first_look: bool) -> bool:
+    def _examine_in_order(self, job: Job, now_ms: int, is_first_look: bool) -> bool:
         """Whether it is suspect is left until its turn: see `order/suspects.py`."""
-        headers, returns, now_ms = envelope.headers, envelope.returns, self._clock.unix_ms()
+        envelope = job.open()
+        headers, returns = envelope.headers, envelope.returns
         envelope.returns, envelope.headers = 0, headers._replace(crashes=None)
         if job.overflow is not None and headers.pool == QueueRole.SECONDARY:
             job.role = QueueRole.SECONDARY
@@ -157,7 +157,7 @@ class Admission:
 
     def _look_again(self, job: Job) -> None:
         del self.early[job]
-        if self._examine(job, False):
+        if self._examine(job, self._clock.unix_ms(), False):
             self._on_jobs([job])
 
 

@@ -139,8 +139,7 @@ class Consumer:
         """Until the subscription is lost, or this is cancelled."""
 
         def receive(deliveries: list[Delivery]) -> None:
-            size = sum([len(each.body) + len(each.properties) for each in deliveries])
-            self._sizing.weigh(len(deliveries), size)
+            self._sizing.weigh(len(deliveries), subscription.weight)
             role, arrived = self._role, self._now() - subscription.waited
             jobs = [Job(each, subscription, role, arrived) for each in deliveries]
             for job in jobs if self._number is not None else ():

@@ -49,6 +49,7 @@ class Dispatcher:
         self._is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        execution.trips += leases is not None  # to the store
         execution.on_runs_ended = self._ended
         execution.on_runs_returned = self._returned
         execution.on_overdue_ended = self._overdue_ended

@@ -14,7 +14,7 @@ from twopool.policy.retry import Failure
 log = logging.getLogger("twopool.worker")
 
 # A trip to the executor takes longer than a quick handler, so that is given its next runs early.
-AHEAD = 0.01  # seconds of work
+AHEAD = 0.01  # seconds of work, for each trip that a run makes before it can begin
 MOST_AHEAD = 5000
 LONGEST_AHEAD = 0.05  # a run that has not begun by then is taken back
 
@@ -33,6 +33,7 @@ class Execution:
         self.on_runs_returned: Runs = lambda _: None
         self.on_overdue_ended: Runs = lambda _: None
         self.on_change: Callable[[], None] = lambda: None
+        self.trips = 1
         self._slots = slots
         self._timeout = timeout
         self._now = clock.monotonic
@@ -228,7 +229,8 @@ class Execution:
         """One quick run proves little, so the number ahead grows only with the runs seen."""
         mean = seconds / count
         self._mean = mean if self._mean == math.inf else self._mean * 0.7 + mean * 0.3
-        fitting = int(AHEAD / max(self._mean, AHEAD / MOST_AHEAD))
+        ahead = AHEAD * self.trips
+        fitting = int(ahead / max(self._mean, ahead / MOST_AHEAD))
         self._ahead = min(fitting, self._ahead + count)
         self._is_ahead &= bool(self.runs)
 

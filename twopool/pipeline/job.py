@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from twopool.broker.port import Subscription
 from twopool.envelope import Envelope
-from twopool.executors.packing import Packed, pack_extras
+from twopool.executors.packing import Extras, Packed, pack_envelope
 from twopool.headers import Headers, QueueRole
 from twopool.message import NO_POOL, Message, PoolContext, about
 from twopool.policy.cancels import Sending, sending_of
@@ -64,11 +64,16 @@ class Job(Struct, eq=False):
     def pack(self) -> Packed:
         return Packed(self.delivery, self.extras())
 
-    def extras(self) -> bytes:
-        if self.envelope is None and self.token is None and self.group is None and self.copies == 1:
-            return b""
-        token = None if self.token is None else self.token.number
-        return pack_extras(self.delivery, self.envelope, self.copies, self.group, token)
+    def extras(self) -> Extras | None:
+        envelope, group, token = self.envelope, self.group, self.token
+        if envelope is None and token is None and group is None and self.copies == 1:
+            return None
+        return Extras(
+            None if envelope is None else pack_envelope(envelope, self.delivery),
+            self.copies,
+            None if group is None else group.encode("utf-8", "surrogatepass"),
+            None if token is None else token.number,
+        )
 
     @property
     def headers(self) -> Headers:
@@ -168,7 +173,7 @@ class Run(Struct, eq=False):
 
     def cut(self, calls: int) -> "Run":
         """Keep so many calls of a series, and return the rest."""
-        rest = Run(self.jobs[calls:], True, lease=self.lease, sent=self.sent)
+        rest = Run(self.jobs[calls:], is_series=True, lease=self.lease, sent=self.sent)
         self.jobs = self.jobs[:calls]
         if self.tickets:
             kept = len([job for job in self.jobs if job.claim is not None])

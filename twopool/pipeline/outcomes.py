@@ -59,7 +59,7 @@ class Outcomes:
             self._meter.breaker_changed(is_open)
 
     def conclude(self, runs: list[Run]) -> None:
-        succeeded = []
+        succeeded, now = [], self._clock.unix_ms()
         for run in runs:
             if run.failures is None and run.endings is None:
                 succeeded += run.jobs
@@ -71,7 +71,7 @@ class Outcomes:
                 if again and (job not in failures or job.is_lost):
                     self._rerun(job, was_forgotten)
                 elif job in failures:
-                    self._fail(job, failures[job], run.is_forgiven, stamp)
+                    self._fail(job, failures[job], run.is_forgiven, stamp, now)
                 else:
                     succeeded.append(job)
         self._settler.succeeded(succeeded)
@@ -91,11 +91,12 @@ class Outcomes:
         else:
             self._settler.move(job, moves.rerun(job.headers, self._role))
 
-    def _fail(self, job: Job, failure: Failure, is_forgiven: bool, stamp: Stamp | None) -> None:
+    def _fail(
+        self, job: Job, failure: Failure, is_forgiven: bool, stamp: Stamp | None, now_ms: int
+    ) -> None:
         if is_forgiven or stamp is not None:
             failure = failure._replace(
                 forgiven=is_forgiven, stamp=None if stamp is None else str(stamp)
             )
-        now, chance = self._clock.unix_ms(), random.random()
-        move = retry.after_failure(job.headers, failure, self._schedule, now, chance)
+        move = retry.after_failure(job.headers, failure, self._schedule, now_ms, random.random())
         self._settler.move(job, move)

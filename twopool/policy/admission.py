@@ -9,6 +9,7 @@ from twopool.policy.retry import CRASHES_TO_PARK
 RETURNS_TO_SUSPECT = 2
 
 _TIMES = ("due", "delay", "expires")
+_PRIMARY, _SUSPECT = QueueRole.PRIMARY, QueueRole.SUSPECT  # Python 3.11 is slow to look these up
 
 
 def admit(envelope: Envelope, role: QueueRole, now_ms: int) -> Headers | Move:
@@ -22,16 +23,14 @@ def admit(envelope: Envelope, role: QueueRole, now_ms: int) -> Headers | Move:
         return moves.park(headers, Reason.EXPIRED, now_ms)
     if headers.due is not None and headers.due > now_ms:
         return moves.schedule(headers, now_ms)
-    if role is QueueRole.PRIMARY and (
-        headers.due is not None or headers.pool == QueueRole.SECONDARY
-    ):
+    if role is _PRIMARY and (headers.due is not None or headers.pool == QueueRole.SECONDARY):
         return moves.schedule(headers._replace(stamp=None), now_ms)
 
-    if role is QueueRole.SUSPECT:
+    if role is _SUSPECT:
         return _judge(headers, envelope.returns, now_ms)
     if envelope.returns >= RETURNS_TO_SUSPECT or headers.crashes:
         return Move(Outcome.SUSPECTED, QueueRole.SUSPECT, headers._replace(stamp=None))
-    if headers.stamp is not None and (role is QueueRole.PRIMARY or envelope.returns):
+    if headers.stamp is not None and (role is _PRIMARY or envelope.returns):
         # A run that was cut short may have written old data at any time up to now.
         return headers._replace(stamp=None)
     return headers

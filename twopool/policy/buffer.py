@@ -45,6 +45,7 @@ class Buffer(Generic[T]):
     def __init__(self, settings: BufferSettings) -> None:
         self.items: list[T] = []
         self._settings = settings
+        self._size, self._max_bytes = settings.size, settings.max_bytes  # a model is slow to read
         self._bytes = self._folded = 0
         self._first = self._last = 0.0
 
@@ -53,7 +54,7 @@ class Buffer(Generic[T]):
         if not self.items:
             self._first, self._bytes, self._folded = now, 0, 0
         self.items.append(item)
-        return Trigger.SIZE if len(self.items) >= self._settings.size else self._grow(size, now)
+        return Trigger.SIZE if len(self.items) >= self._size else self._grow(size, now)
 
     def fold(self, growth: int, now: float) -> Trigger | None:
         """A copy that folds into an item takes no place, but it does end an idle spell."""
@@ -74,7 +75,7 @@ class Buffer(Generic[T]):
     def _grow(self, size: int, now: float) -> Trigger | None:
         self._last = now
         self._bytes += size
-        return Trigger.BYTES if self._bytes >= self._settings.max_bytes else None
+        return Trigger.BYTES if self._bytes >= self._max_bytes else None
 
 
 def batches(items: Iterable[T], limit_of: Callable[[T], int | None]) -> Iterator[list[T]]:

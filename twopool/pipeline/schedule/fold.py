@@ -60,8 +60,8 @@ class Deduplicator:
                         del survivors[key]
                     claim.behind = key in running
                     running.add(key)
-                    if self.aside:
-                        claim.hurried |= self._is_full(job)
+                    if self.aside and self._is_full(job):
+                        claim.hurried = True
                     claims.append(claim)
         return claims
 

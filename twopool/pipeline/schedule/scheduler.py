@@ -20,6 +20,8 @@ from twopool.policy.throttle import Throttle
 LONGEST_SERIES = 256
 _SUSPECT = QueueRole.SUSPECT  # Python 3.11 is slow to look up an enum's member
 
+Fold = Callable[[Job], Job | None]
+
 
 class Scheduler:
     """A job folds into a duplicate or waits: in the buffer, and then for a slot.
@@ -87,11 +89,11 @@ class Scheduler:
 
     def add(self, jobs: list[Job], now: float) -> None:
         jobs = _without_suspects(jobs, self._ready.put_first)
+        fold = self._duplicates.fold
         if self._buffer is None:
-            fold = self._duplicates.fold
-            self._add_singly([job for job in jobs if job.claim is None or not fold(job)])
+            self._make_ready([job for job in jobs if job.claim is None or not fold(job)])
         else:
-            self._add_to_buffer(self._buffer, jobs, now)
+            self._add_to_buffer(self._buffer, jobs, now, fold)
 
     def take(self, count: int, now: float) -> list[Run]:
         self.advance(now)
@@ -200,7 +202,7 @@ class Scheduler:
                 for each in _by_group(jobs):
                     self._ready.add(list(map(Run, batches(each, attrgetter("batch_limit")))))
             else:
-                self._add_singly(jobs)
+                self._make_ready(jobs)
 
     def hurry(self, now: float) -> None:
         """End every wait for a window: the prefetch has no room left for such jobs."""
@@ -227,38 +229,36 @@ class Scheduler:
             self._duplicates.close(job)
         return jobs
 
-    def _add_singly(self, jobs: list[Job]) -> None:
+    def _make_ready(self, jobs: list[Job]) -> None:
         if self._in_series:
             starts = range(0, len(jobs), LONGEST_SERIES)
-            self._ready.add([Run(jobs[at : at + LONGEST_SERIES], True) for at in starts])
+            self._ready.add([Run(jobs[at : at + LONGEST_SERIES], is_series=True) for at in starts])
         else:
             self._ready.add([Run([job]) for job in jobs])
 
-    def _add_to_buffer(self, buffer: Buffer[Job], jobs: list[Job], now: float) -> None:
+    def _add_to_buffer(self, buffer: Buffer[Job], jobs: list[Job], now: float, fold: Fold) -> None:
         for job in jobs:
             size = len(job.delivery.body)
-            if job.claim is None or not (survivor := self._duplicates.fold(job)):
-                self._put_in_buffer(buffer, job, now)
+            if job.claim is None:
+                trigger = buffer.add(job, size, now)
+            elif (survivor := fold(job)) is None:
+                self._buffered.add(job)
+                trigger = buffer.add(job, size, now)
             elif survivor in self._buffered:  # no other may keep the buffer from going idle
-                growth = size - len(job.delivery.body)  # `job` has the loser now
-                if trigger := buffer.fold(growth, now):
-                    self.flush(trigger)
-
-    def _put_in_buffer(self, buffer: Buffer[Job], job: Job, now: float) -> None:
-        if job.claim is not None:
-            self._buffered.add(job)
-        if trigger := buffer.add(job, len(job.delivery.body), now):
-            self.flush(trigger)
+                trigger = buffer.fold(size - len(job.delivery.body), now)  # `job` has the loser now
+            else:
+                continue
+            if trigger is not None:
+                self.flush(trigger)
 
     def _resume(self, jobs: list[Job], now: float) -> None:
         if not jobs:
             return
         jobs = _without_suspects(jobs, self._ready.add)
         if self._batch and self._buffer is not None:
-            for job in jobs:
-                self._put_in_buffer(self._buffer, job, now)
+            self._add_to_buffer(self._buffer, jobs, now, fold=lambda _: None)
         else:
-            self._add_singly(jobs)
+            self._make_ready(jobs)
 
 
 def _without_suspects(jobs: list[Job], make_ready: Callable[[list[Run]], None]) -> list[Job]:

@@ -92,7 +92,7 @@ class MemorySubscription:
     """It has no byte limit, since the queue itself is in this process's memory."""
 
     spooled = 0
-    waited = 0.0
+    waited, weight = 0.0, 0
 
     def __init__(self, queue: MemoryQueue, receiver: Receiver) -> None:
         self._loop = asyncio.get_running_loop()
@@ -168,4 +168,5 @@ class MemorySubscription:
     def _arrive(self) -> None:
         deliveries, self._on_the_way = self._on_the_way, []
         if not self.ended.done():
+            self.weight = sum(len(each.body) + len(each.properties) for each in deliveries)
             self._receiver(deliveries)
