@@ -91,8 +91,8 @@ def _headers(number: int, failed_at: int) -> Headers:
 def _message(number: int, headers: Headers, to: Target) -> bytes:
     fields = {"content_type": b"application/json", "message_id": b"%032x" % number}
     body = (b'{"id": %d, "note": "' % number).ljust(218, b"x") + b'"}'
-    home = (NAMES.namespace, ROUTE) if to.levels else None
-    properties, _ = Envelope(Properties(fields), body, headers).seal(headers, to.levels, home)
+    home = (NAMES.namespace, ROUTE) if to.marks else None
+    properties, _ = Envelope(Properties(fields), body, headers).seal(headers, to.marks, home)
     return Sample("", to.exchange, to.key, properties, body).encoder()(body)
 
 

@@ -86,7 +86,6 @@ class Letter:
         "burn",
     ] = "work"
     lane: Literal["fresh", "retried", "scheduled"] = "fresh"
-    delay: float = 0  # of a scheduled one, if it is not the job's
 
 
 def payload(size: int, do: str = "work") -> Payload:

@@ -70,6 +70,17 @@ def _variation(name: str, title: str, job: Job, most: int = 10**6, link: Link = 
     return Scene(name, f"Drain: {title}", measure, FASTEST, SLOWER, job, link)
 
 
+def _punctuality(name: str, delay: float) -> Scene:
+    return Scene(
+        name,
+        f"How late a 1 s delay ends, as another route schedules 300,000 messages {delay} s ahead",
+        partial(waits.punctuality, count=300_000, delay=delay),
+        (),
+        (TWOPOOL, RELEASED),
+        _slow(routes=2, work_seconds=0),
+    )
+
+
 _BUFFER = 'buffer = { size = 500, idle = "10ms" }'
 _REJECTING = AIO_PIKA.plus("reject", job={"reject": True})
 _FEWER_RETRIES = {
@@ -188,14 +199,8 @@ BACKLOGS = [
         (TWOPOOL.plus("def", job={"plain": True}), *_OTHERS),
         _slow(routes=2),
     ),
-    Scene(
-        "punctuality",
-        "How late a 1 s delay ends, as another route schedules 300,000 messages for 5 s later",
-        partial(waits.punctuality, count=300_000),
-        (),
-        (TWOPOOL, BARE.plus("same-ladder", module="bare_due", pools=("route00", "route01"))),
-        _slow(routes=2, work_seconds=0),
-    ),
+    _punctuality("punctuality", 5),  # 4 s and then 1 s, so it ends in the short delay's level
+    _punctuality("punctuality-1s", 1),
 ]
 
 HANDLERS = [

@@ -174,6 +174,10 @@ class Trial:
     def start_publisher(self) -> None:
         self._started = [self._launch("publish")]
 
+    def start_flood(self, count: int, delay: float) -> None:
+        """The contestant's own client schedules so many messages for the last route."""
+        self._launch("flood", str(count), str(delay))
+
     def stop(self) -> None:
         """A kill, so that whatever was not acknowledged returns to its queue."""
         self._started = []

@@ -3,19 +3,18 @@
 import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from bench.bare import Sample
 from bench.job import Letter
 from bench.probe import OUTAGE
 from bench.results import Figures
-from bench.trial import Trial, replayed, send
+from bench.trial import Trial
 
 SECONDS = 3
 CUT_OFF = 3
 DEMOTE_AFTER = 2
 BACKLOG = 5000
-LONG_DELAY = 5  # 4 s and then 1 s, so it ends in the level of the short delay
+PUNCTUAL_PER_SECOND, LONGEST_FLOOD = 25, 120
 TIMED = Letter("timed")
 
 
@@ -104,18 +103,18 @@ def outage(trial: Trial) -> Figures:
     return of(trial, [moment for moment in sent if 0 <= moment - success <= 1e9])
 
 
-def punctuality(trial: Trial, count: int) -> Figures:
-    """How late a short delay ends, while another route's longer ones pass through the ladder."""
+def punctuality(trial: Trial, count: int, delay: float) -> Figures:
+    """How late a short delay ends, for as long as another route's flood is in the ladder."""
     short, _ = trial.capture(Letter("timed", "scheduled"))
-    _, long = trial.capture(Letter("work", "scheduled", delay=LONG_DELAY))
     trial.start_worker()
-    sent = trial.stream(short, 0.1)
-    trial.expect("the first messages", lambda: sent[-1] in trial.probe.starts())
-    messages = list(replayed([long], int(count * trial.scale), (0,)))
-    with ThreadPoolExecutor() as threads:
-        sending = threads.submit(send, trial.job.url, messages, None)
-        sent = trial.stream(short, 12 * trial.scale, per_second=25)
-        sending.result()
+    first = trial.stream(short, 0.1)
+    trial.expect("the first messages", lambda: first[-1] in trial.probe.starts())
+    count, sent = int(count * trial.scale), list[int]()
+    trial.start_flood(count, delay)
+    while trial.done - len(trial.probe.starts()) < count:
+        sent += trial.stream(short, 1, per_second=PUNCTUAL_PER_SECOND)
+        if len(sent) > LONGEST_FLOOD * PUNCTUAL_PER_SECOND:
+            raise trial.failure("the flood did not end")
     return of(trial, sent, after=trial.job.delay)
 
 

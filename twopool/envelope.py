@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import Struct, field
 
-from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, level_header, number, read_number
+from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, number, read_number
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import PERSISTENT, Properties, any_expiration, assemble, cut
@@ -19,12 +19,11 @@ from twopool.wire.tables import Entry, Malformed
 ROOM = frames.room_for_properties() - 8192
 
 # Messages that travel together have the same headers, which are then read and written only once.
-_RECENT = 32
+RECENT = 32
 
 _HISTORY = {b"x-death", b"x-delivery-count", b"x-acquired-count"}
 _HISTORY_PREFIXES = (b"x-first-death-", b"x-last-death-", LEVEL_PREFIX)
 _PERSISTENT = {"delivery_mode": PERSISTENT}
-_SET = tables.write(1)
 _ANY_NOTE = re.compile(rb"twopool-(?!sent|group)").search
 
 
@@ -73,21 +72,20 @@ class Envelope(Struct):
         return envelope
 
     def seal(
-        self, headers: Headers, levels: tuple[int, ...] = (), home: tuple[str, str] | None = None
+        self, headers: Headers, marks: bytes = b"", home: tuple[str, str] | None = None
     ) -> tuple[bytes, bytes]:
-        """The properties and body of a copy that carries these headers through these levels.
+        """The properties and body of a copy with these headers, and these marks for the ladder.
 
         Given its namespace and route as `home`, a retry's headers are abridged.
         """
         fields, own = self.properties.fields | _PERSISTENT, self.properties.headers
-        sealed = assemble(
-            fields, (tables.join(own) if own else b"") + _write_table(headers, levels, home)
-        )
+        noted = _write_table(headers, home) + marks
+        sealed = assemble(fields, tables.join(own) + noted if own else noted)
         if len(sealed) <= ROOM:
             return sealed, self.body
         # With no room for more headers, the properties travel at the front of the body.
         packed = self.properties.encode()
-        noted = _write_table(headers._replace(packed=len(packed)), levels, home)
+        noted = _write_table(headers._replace(packed=len(packed)), home) + marks
         return assemble(fields, noted), packed + self.body
 
     def _unpack(self, size: int) -> None:
@@ -140,7 +138,7 @@ class _Table(NamedTuple):
     demotion: Demotion | None
 
 
-@lru_cache(maxsize=_RECENT)
+@lru_cache(maxsize=RECENT)
 def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table:
     own, noted, history = _sort(tables.split(raw))
     (headers, invalid), demotion = Headers.read(noted), None
@@ -154,12 +152,9 @@ def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table
     )
 
 
-@lru_cache(maxsize=_RECENT)
-def _write_table(headers: Headers, levels: tuple[int, ...], home: tuple[str, str] | None) -> bytes:
-    if home is not None:
-        headers = headers.abridged(*home)
-    marks = [(level_header(level).encode(), _SET) for level in levels]
-    return tables.join(headers.entries() + marks)
+@lru_cache(maxsize=RECENT)
+def _write_table(headers: Headers, home: tuple[str, str] | None) -> bytes:
+    return tables.join((headers if home is None else headers.abridged(*home)).entries())
 
 
 def _sort(entries: list[Entry]) -> tuple[list[Entry], list[Entry], dict[bytes, bytes]]:

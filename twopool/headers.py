@@ -1,8 +1,8 @@
 """twopool's own headers: what it records on a message as it travels. They are a stored format."""
 
 import math
-from collections.abc import Callable
-from enum import StrEnum
+from collections.abc import Callable, Mapping
+from enum import IntEnum, StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, get_args
 
@@ -38,9 +38,22 @@ class Reason(StrEnum):
     CRASHED = "crashed"
 
 
+class Mark(IntEnum):
+    """The value of a level's header: which of that level's queues a message waits in."""
+
+    REGULAR = 1
+    BULK = 2
+    LAST = 3  # bulk on its last hop, which is spared the exchanges of the levels below
+
+
 def level_header(level: int) -> str:
-    """Set to 1 on a message that must wait in this level of the ladder."""
+    """Set on a message that must wait in this level of the ladder."""
     return f"{_LEVEL}{level:02}"
+
+
+def level_marks(levels: Mapping[int, Mark]) -> bytes:
+    """These levels' headers, with their values, as entries of a table."""
+    return tables.join(tables.entries_of({level_header(n): m.value for n, m in levels.items()}))
 
 
 class Headers(NamedTuple):

@@ -1,4 +1,4 @@
-"""`python -m bench.contestants MODULE work POOL | sample LETTER | publish`"""
+"""`python -m bench.contestants MODULE work POOL | sample LETTER | publish | flood COUNT DELAY`"""
 
 import importlib
 import json

@@ -2,6 +2,7 @@
 settings that a scene names. Handlers read `message.data`, so that JSON is parsed as it is for the
 peers. `released` is version 0.1.0 (commit 2dab5b4), taken from git, on the same libraries."""
 
+import asyncio
 import os
 import sys
 from itertools import cycle
@@ -12,7 +13,7 @@ import uvloop
 
 from bench.job import Letter, payload
 from bench.probe import DONE
-from bench.work import job, keep_publishing, keep_publishing_async, probe
+from bench.work import IN_FLIGHT, job, keep_publishing, keep_publishing_async, probe
 
 BULK = 5000
 GROUPS = 1000
@@ -48,7 +49,7 @@ async def _sample(letter: Letter) -> None:
     lanes: dict[str, dict[str, Any]] = {
         "fresh": {},
         "retried": {"pool": "secondary"},
-        "scheduled": {"delay": letter.delay or job.delay},
+        "scheduled": {"delay": job.delay},
     }
     async with (app := _app()):
         for route in job.route_names:
@@ -69,6 +70,17 @@ async def _publish(route: str) -> None:
             probe.cells[DONE] += BULK
 
 
+async def _flood(count: int, delay: float) -> None:
+    data, left = payload(job.size), iter(range(count))
+
+    async def one_after_another() -> None:
+        for _ in left:
+            await app.publish(job.route_names[-1], data, delay=delay)
+
+    async with (app := _app()):
+        await asyncio.gather(*(one_after_another() for _ in range(IN_FLIGHT)))
+
+
 def work(pool: str) -> None:
     command("run", f"{__name__}_app:app", *(["--http", job.http] if job.http else []))
 
@@ -76,6 +88,10 @@ def work(pool: str) -> None:
 def sample(letter: Letter) -> None:
     command("declare")
     uvloop.run(_sample(letter))
+
+
+def flood(count: str, delay: str) -> None:
+    uvloop.run(_flood(int(count), float(delay)))
 
 
 def publish() -> None:

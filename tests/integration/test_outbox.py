@@ -144,6 +144,15 @@ async def test_every_option_reaches_the_handler(engine, url):
     assert later.envelope.headers.expires == pytest.approx((began + 600) * 1000, abs=60_000)
 
 
+async def test_a_flood_of_scheduled_rows_waits_as_bulk(engine, client, url):
+    app = shop(emails={})
+    Runs(app, "emails")
+    async with running(app):
+        commit(engine, "emails", range(1000), delay=30)
+        drain(engine, url)
+    assert client.count("shop.delay.07.bulk") > client.count("shop.delay.07")
+
+
 @on_postgres
 def test_a_transaction_that_commits_late_is_not_skipped(engine, inbox, url):
     with engine.begin() as slow:

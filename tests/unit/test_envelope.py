@@ -11,7 +11,7 @@ from pamqp import decode
 from tests.support import encode, fields, header_entries, odd_properties
 from twopool import Message
 from twopool.envelope import ROOM, Envelope, is_plain
-from twopool.headers import HEADERS, Headers
+from twopool.headers import HEADERS, Headers, Mark, level_marks
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
@@ -65,8 +65,12 @@ def delivery(properties, body=b"body", redelivered=False, to=("events", "order.p
     return Delivery(1, redelivered, frames.address(*to), properties, body)
 
 
+def marks(*levels):
+    return level_marks(dict.fromkeys(levels, Mark.REGULAR))
+
+
 def round_trip(envelope, **changes):
-    sealed = envelope.seal(envelope.headers._replace(**changes), (3, 0))
+    sealed = envelope.seal(envelope.headers._replace(**changes), marks(3, 0))
     return sealed[0], Envelope.open(delivery(*sealed, to=("shop.dlx", "emails")))
 
 
@@ -107,7 +111,7 @@ def test_a_copy_keeps_all_other_bytes(short, headers, error):
 def test_a_retry_leaves_out_only_what_any_of_its_addresses_tells(origin, found, first_failed):
     envelope = Envelope.open(delivery(encode(), to=origin))
     headers = envelope.headers._replace(first_failed=first_failed, last_failed=7)
-    sealed, body = envelope.seal(headers, (3,), home=("shop", "emails"))
+    sealed, body = envelope.seal(headers, marks(3), home=("shop", "emails"))
 
     assert Envelope.open(delivery(sealed, body, to=found)).headers == headers
     assert (b"twopool-exchange" not in sealed) == (origin == ("shop", "emails"))
@@ -177,7 +181,7 @@ def test_what_would_harm_a_copy_moves_into_notes_and_the_handler_still_sees_it()
 
 def test_a_copy_loses_the_marks_of_the_levels_that_it_has_passed():
     _, waited = round_trip(Envelope.open(delivery(b"\0\0")))
-    sealed, _ = waited.seal(waited.headers, (5,))
+    sealed, _ = waited.seal(waited.headers, marks(5))
     assert [name for name in header_entries(sealed) if b"wait" in name] == [b"twopool-wait-05"]
 
 

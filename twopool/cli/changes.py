@@ -69,7 +69,7 @@ def _list(config: Config, changes: Sequence[Change]) -> None:
 def _ladder_as_one(names: Names, changes: Sequence[Change]) -> Sequence[Change]:
     levels = tuple(map(names.level, range(LEVELS)))
     rungs = [c for c in changes if c.action is Action.CREATE and c.name.startswith(levels)]
-    if len(rungs) < 3 * LEVELS:  # an exchange, a queue and a binding each
+    if len(rungs) < LEVELS + 2 * len(names.ladder_queues):  # exchanges, queues and bindings
         return changes
     whole = Change(Action.CREATE, "ladder", f"{levels[0]} to {levels[-1]}")
     return [whole if c is rungs[0] else c for c in changes if c not in rungs[1:]]

@@ -16,6 +16,7 @@ from twopool.config import Settings
 from twopool.errors import ConfigError, InvalidBody, OutcomeUnknown, TwopoolError
 from twopool.headers import QueueRole
 from twopool.operate.parked import export_line
+from twopool.policy.volume import Volume
 from twopool.publisher import Options, background
 from twopool.publisher.bulk import send_all
 from twopool.publisher.draft import Draft, Sealed
@@ -49,6 +50,7 @@ class LinePublisher:
         self._broker = Rabbit(settings.urls)
         self._names = names
         self._route = route
+        self._volume = Volume()
         self._options = options
         self._verbatim = verbatim
         self._account = Account()
@@ -104,7 +106,7 @@ class LinePublisher:
         return fresh.message(line)[1]
 
     def _draft(self, options: Options) -> Draft:
-        return Draft(self._names, self._route, options, Clock())
+        return Draft(self._names, self._route, options, Clock(), self._volume)
 
     def _stop(self, error: TwopoolError) -> None:
         account, unconfirmed = self._account, self._flight[error.published :]

@@ -17,7 +17,6 @@ from twopool.operate.notices import Notice, describe_pause, notes_from, warnings
 from twopool.operate.pauses import read_pauses
 from twopool.operate.summaries import RouteSummary, summarise_routes
 from twopool.operate.workers import read_fleet
-from twopool.policy.ladder import LEVELS
 from twopool.topology import plan
 
 T = TypeVar("T")
@@ -65,7 +64,7 @@ async def read_status(live: LiveNamespace, *, series: bool = False) -> Status:
     except NoManagement as fault:
         records, unchecked = {}, [f"in-flight counts and rates, because {fault}"]
 
-    levels = [names.level(level) for level in range(LEVELS)]
+    levels = list(names.ladder_queues)
     shared = [*levels, names.stray, names.pauses, names.schedules]
     shared += [names.workers, names.cancels, names.looks]
     own = {r: {role: names.queue(r, role) for role in QueueRole} for r in live.config.routes}

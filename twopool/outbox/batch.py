@@ -13,6 +13,7 @@ from twopool.headers import QueueRole
 from twopool.message import Message
 from twopool.outbox.rows import Row, State
 from twopool.policy.labels import label_reader
+from twopool.policy.volume import Volume
 from twopool.publisher import stand_in
 from twopool.publisher.bulk import AnySender
 from twopool.topology.names import Names
@@ -39,6 +40,7 @@ class BatchSender:
 
     def __init__(self, sender: AnySender, config: Config | None) -> None:
         self._sender = sender
+        self._volume = Volume()
         self._namespace = config.namespace if config else ""
         self._order_keys = {
             name: label_reader(route.order.key)
@@ -100,7 +102,7 @@ class BatchSender:
         confirms = [
             None
             if missing and (row.namespace, row.route) in missing
-            else send(*row.seal(names[row.namespace], now_ms))
+            else send(*row.seal(names[row.namespace], now_ms, self._volume))
             for row in rows
         ]
         for row, confirm in zip(rows, confirms, strict=True):

@@ -4,6 +4,7 @@ from twopool.errors import ConfigError
 from twopool.headers import QueueRole
 from twopool.outbox.rows import Row
 from twopool.outbox.table import Table
+from twopool.policy.volume import Volume
 from twopool.publisher import stand_in
 from twopool.publisher.blocking import finish
 from twopool.topology.names import Names
@@ -20,10 +21,10 @@ def flush(table: Table, namespace: str) -> None:
 
 def deliver(rows: list[Row], namespace: str, world: stand_in.StandIn) -> None:
     async def send() -> None:
-        sender = world.broker.sender("relay")
+        sender, volume = world.broker.sender("relay"), Volume()
         for row in rows:
             names = Names(row.namespace or namespace)
             await sender.require(names.queue(row.route, QueueRole(row.pool)))
-            await sender.send(*row.seal(names, world.clock.unix_ms()))
+            await sender.send(*row.seal(names, world.clock.unix_ms(), volume))
 
     finish(send())

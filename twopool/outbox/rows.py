@@ -5,9 +5,10 @@ from enum import StrEnum
 from typing import NamedTuple, TypedDict
 
 from twopool.envelope import Envelope
-from twopool.headers import QueueRole
+from twopool.headers import Mark, QueueRole
 from twopool.observe import tracing
 from twopool.policy import moves
+from twopool.policy.volume import Volume
 from twopool.publisher import Options, stand_in
 from twopool.publisher.bulk import check_many
 from twopool.publisher.draft import Draft, Sealed
@@ -53,15 +54,16 @@ class Row(NamedTuple):
     def delivery(self, names: Names) -> Delivery:
         return Delivery(0, False, address(names.exchange, self.route), self.properties, self.body)
 
-    def seal(self, names: Names, now_ms: int) -> Sealed:
+    def seal(self, names: Names, now_ms: int, volume: Volume) -> Sealed:
         """A scheduled message enters the ladder with what is left of its delay."""
         if self.pool == QueueRole.PRIMARY:
             return names.exchange, self.route, self.properties, self.body
         envelope = Envelope.open(self.delivery(names))
         headers = envelope.headers._replace(exchange=names.exchange)
         delay_ms = moves.schedule(headers, now_ms).delay_ms
-        exchange, key, levels = names.target(self.route, QueueRole.SECONDARY, delay_ms)
-        return exchange, key, *envelope.seal(headers, levels)
+        last = volume.add(self.route, now_ms) if delay_ms else Mark.REGULAR
+        exchange, key, marks = names.target(self.route, QueueRole.SECONDARY, delay_ms, last)
+        return exchange, key, *envelope.seal(headers, marks)
 
 
 def new_row(namespace: str, route: str, data: object, options: Options) -> tuple[str, NewRow]:

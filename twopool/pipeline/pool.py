@@ -91,7 +91,7 @@ class Pool:
         spec, services, clock = self.spec, self._services, self._services.clock
         repair = partial(services.repair.request, spec.name)
         self.settler = settler = Settler(
-            spec, services.sender, self.meter, repair, self._tell_hooks, services.on_fault
+            spec, services.sender, self.meter, clock, repair, self._tell_hooks, services.on_fault
         )
         outcomes = Outcomes(spec, settler, self.meter, self.throttle.breaker, clock)
 

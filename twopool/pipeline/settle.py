@@ -10,6 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from twopool.broker.port import Sender, Subscription
+from twopool.clock import Clock
 from twopool.errors import AccessRefused, Rejected
 from twopool.headers import QueueRole
 from twopool.observe.meter import Meter
@@ -17,11 +18,13 @@ from twopool.pipeline.job import Job
 from twopool.pipeline.spec import PoolSpec
 from twopool.policy import moves
 from twopool.policy.moves import Move, Outcome
+from twopool.policy.volume import Volume
 from twopool.topology.names import overflow
 
 log = logging.getLogger("twopool.worker")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8
+_PARKED, _RETRIED = Outcome.PARKED, Outcome.RETRIED  # Python 3.11 is slow to look these up
 
 
 def ack_superseded(source: Subscription, tags: list[int]) -> None:
@@ -47,6 +50,7 @@ class Settler:
         spec: PoolSpec,
         sender: Sender,
         meter: Meter,
+        clock: Clock,
         repair: Callable[[str], None],
         on_parked: Callable[[Job, Move], None],
         on_fault: Callable[[BaseException], None],
@@ -57,6 +61,8 @@ class Settler:
         self._route = spec.name
         self._is_ordered = spec.route.order is not None
         self._sender = sender
+        self._volume = Volume()
+        self._unix_ms = clock.unix_ms
         self._meter = meter
         self._outcomes = meter.outcomes
         self._repair = repair
@@ -101,9 +107,14 @@ class Settler:
         if job.sequence is not None and self.order is not None:
             move = self.order.carry(job, move)
         route = self._route if move.overflow is None else overflow(self._route, move.overflow)
-        exchange, key, levels = self._names.target(route, move.role, move.delay_ms)
-        home = (self._names.namespace, route) if levels else None
-        copy = self._sender.send(exchange, key, *job.open().seal(move.headers, levels, home))
+        if move.delay_ms:
+            keeps_order = move.outcome is not _RETRIED
+            last = self._volume.add(route, self._unix_ms(), keeps_order=keeps_order)
+            exchange, key, marks = self._names.target(route, move.role, move.delay_ms, last)
+            home = (self._names.namespace, route)
+        else:
+            (exchange, key, marks), home = self._names.target(route, move.role), None
+        copy = self._sender.send(exchange, key, *job.open().seal(move.headers, marks, home))
         copy.add_done_callback(partial(self._copied, job, move, pause))
         self.moving[job] = (move, copy)
 
@@ -124,17 +135,19 @@ class Settler:
             _acknowledge(jobs)
 
     def _copied(self, job: Job, move: Move, pause: float, copy: asyncio.Future[None]) -> None:
-        confirmed = not copy.cancelled() and copy.exception() is None
-        if confirmed:
-            self._ack([job], move.outcome)
-        if self.moving.pop(job, None) is None or copy.cancelled():
+        was_awaited = self.moving.pop(job, None) is not None
+        if copy.cancelled():
             return
-        fault = copy.exception()
-        if confirmed:
-            if move.outcome is Outcome.PARKED:
+        if (fault := copy.exception()) is None:
+            self._ack([job], move.outcome)
+            if was_awaited and move.outcome is _PARKED:
                 self._meter.was_parked(job.about(), move)
                 self._on_parked(job, move)
-        elif isinstance(fault, AccessRefused):
+        elif was_awaited:
+            self._not_copied(job, move, pause, fault)
+
+    def _not_copied(self, job: Job, move: Move, pause: float, fault: BaseException) -> None:
+        if isinstance(fault, AccessRefused):
             self._on_fault(fault)
         elif isinstance(fault, Rejected) and fault.code == 406:
             log.error("the broker refuses a copy, and is left to move the original: %s", fault)
@@ -144,10 +157,13 @@ class Settler:
         else:
             self._repair(str(fault))
             again = partial(self.move, job, move, min(pause * 2, LONGEST_PAUSE))
-            self.moving[job] = (move, copy.get_loop().call_later(pause, again))
+            self.moving[job] = (move, asyncio.get_running_loop().call_later(pause, again))
 
 
 def _acknowledge(jobs: list[Job]) -> None:
+    if len(jobs) == 1:  # as after each copy
+        jobs[0].source.ack(jobs[0].delivery.tag)
+        return
     while jobs:
         source = jobs[0].source
         tags = [job.delivery.tag for job in jobs if job.source is source]

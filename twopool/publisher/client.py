@@ -17,6 +17,7 @@ from twopool.errors import seconds
 from twopool.fleet.cancels import CancelWriter
 from twopool.headers import QueueRole
 from twopool.observe import tracing
+from twopool.policy.volume import Volume
 from twopool.publisher import stand_in
 from twopool.publisher.blocking import BlockingSenders, finish
 from twopool.publisher.bulk import AnySender, check_many, send_all
@@ -46,6 +47,7 @@ class Publisher:
         self._rabbit = Rabbit(self.settings.urls)
         self._names = Names(namespace)
         self._drafts: dict[object, Draft] = {}
+        self._volume = Volume()
         self._cancels: CancelWriter | None = None
 
     @property
@@ -65,7 +67,7 @@ class Publisher:
         if not (draft := self._kept_draft(route, options)):
             return await self._publish(self._sender(), route, data, options)
         message_id, message = draft.message(data)
-        await self._sender().send(*message)
+        await self._senders.get(self._new_sender).send(*message)
         return message_id
 
     async def publish_many(
@@ -126,7 +128,7 @@ class Publisher:
         await self._senders.close()
 
     async def _publish(self, sender: AnySender, route: str, data: object, options: Options) -> str:
-        draft = Draft(self._names, route, options, self.clock)
+        draft = self._new_draft(route, options)
         with self._span(sender, route, draft, options) as facts:
             if draft.is_scheduled:
                 await sender.require(self._names.queue(route, QueueRole.SECONDARY))
@@ -140,7 +142,7 @@ class Publisher:
         self, sender: AnySender, route: str, items: Iterable[object], options: Options
     ) -> int:
         check_many(items, options)
-        draft = Draft(self._names, route, options, self.clock)
+        draft = self._new_draft(route, options)
         with self._span(sender, route, draft, options) as facts:
             if draft.is_scheduled:
                 await sender.require(self._names.queue(route, QueueRole.SECONDARY))
@@ -148,6 +150,9 @@ class Publisher:
             if facts is not None:
                 facts["messaging.batch.message_count"] = count
         return count
+
+    def _new_draft(self, route: str, options: Options) -> Draft:
+        return Draft(self._names, route, options, self.clock, self._volume)
 
     def _kept_draft(self, route: str, options: Options) -> Draft | None:
         """Calls with the same options and no trace can all use one draft, and need nothing else."""
@@ -159,7 +164,7 @@ class Publisher:
         if (draft := self._drafts.get(name)) is None:
             if len(self._drafts) >= _MOST_DRAFTS:
                 self._drafts.clear()
-            draft = self._drafts[name] = Draft(self._names, route, options, self.clock)
+            draft = self._drafts[name] = self._new_draft(route, options)
         return draft
 
     def _span(

@@ -15,8 +15,9 @@ from twopool.clock import Clock
 from twopool.config.section import suggest
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError, seconds
-from twopool.headers import LONGEST_TEXT, Headers, QueueRole
+from twopool.headers import LONGEST_TEXT, Headers, Mark, QueueRole
 from twopool.policy import moves
+from twopool.policy.volume import Volume
 from twopool.topology.names import Names
 from twopool.wire import tables
 from twopool.wire.properties import Properties
@@ -63,7 +64,10 @@ class _Form(NamedTuple):
 class Draft:
     """One call's options, checked once for all of its messages."""
 
-    def __init__(self, names: Names, route: str, options: Options, clock: Clock) -> None:
+    def __init__(
+        self, names: Names, route: str, options: Options, clock: Clock, volume: Volume | None = None
+    ) -> None:
+        """A sender that makes many drafts gives them all one `volume`."""
         if not isinstance(route, str) or "." in route or not 0 < len(route) <= 60:
             raise ConfigError(f"{route!r} is not the name of a route")
         for name in options.keys() - Options.__optional_keys__:
@@ -71,6 +75,7 @@ class Draft:
         self._names = names
         self._route = route
         self._clock = clock
+        self._volume = volume or Volume()
         self._noted: dict[str, Any] = {}  # fields of `Headers`, which is slow to change
         self._role = QueueRole.PRIMARY
         self._fields: dict[str, bytes] = {}
@@ -90,6 +95,8 @@ class Draft:
         if form is not None:
             same_type, same_time, exchange, key, start, middle, end = form
             if content_type == same_type and same_time in (None, now):
+                if same_time:
+                    self._volume.add(self._route, now)
                 made = os.urandom(16).hex()
                 properties = b"".join((start, now.to_bytes(8), middle, made.encode(), end))
                 return made, (exchange, key, properties, body)
@@ -128,8 +135,9 @@ class Draft:
     def _seal(self, envelope: Envelope, now_ms: int) -> Sealed:
         headers = envelope.headers
         delay_ms = 0 if headers.due is None else moves.schedule(headers, now_ms).delay_ms
-        exchange, key, levels = self._names.target(self._route, self._role, delay_ms)
-        return exchange, key, *envelope.seal(headers, levels)
+        last = self._volume.add(self._route, now_ms) if delay_ms else Mark.REGULAR
+        exchange, key, marks = self._names.target(self._route, self._role, delay_ms, last)
+        return exchange, key, *envelope.seal(headers, marks)
 
     def carry(self, trace: Mapping[str, str]) -> None:
         """Add a trace's headers, unless the caller has set one of them."""

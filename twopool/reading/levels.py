@@ -36,9 +36,9 @@ def leaves(
 
 async def restore_order(session: RabbitSession, names: Names) -> None:
     """Take each level whole, and hand it back in order. The most urgent come first."""
-    for level in range(ladder.LEVELS):
+    for queue, level in names.ladder_queues.items():
         expiries = Expiries(partial(_estimate, level))
-        await Scan(session, None, names.level(level), expiries=expiries).run(_leave_alone)
+        await Scan(session, None, queue, expiries=expiries).run(_leave_alone)
 
 
 def _estimate(level: int, deliveries: list[Delivery]) -> list[int | None]:

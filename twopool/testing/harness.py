@@ -26,7 +26,6 @@ from twopool.headers import QueueRole, Reason
 from twopool.message import Message
 from twopool.pipeline.consume import Pause
 from twopool.pipeline.pool import Pool
-from twopool.policy import ladder
 from twopool.policy.cancels import sending_of
 from twopool.publisher import Options
 from twopool.publisher.cancel import MessageId
@@ -175,7 +174,7 @@ class Harness:
         """The route's retries and scheduled messages that are not due yet, soonest first."""
         self.app.config.route(route)
         self.advance()
-        levels = (self.broker.queues[self._names.level(n)] for n in range(ladder.LEVELS))
+        levels = (self.broker.queues[name] for name in self._names.ladder_queues)
         found = [_message(each) for level in levels for each in level.ready if each.key == route]
         found = [message for message in found if not self._is_cancelled(route, message)]
         return sorted(found, key=lambda message: message.envelope.headers.due or 0)

@@ -5,19 +5,21 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from twopool.headers import QueueRole
+from twopool.headers import Mark, QueueRole, level_marks
 from twopool.policy import ladder
 
 OVERFLOW_QUEUES = 8  # for each pool
 STOPPED = OVERFLOW_QUEUES  # one more, in the secondary pool, for groups that may not run at all
 
+_BULK_ENDINGS = {Mark.BULK: ".bulk", Mark.LAST: ".last"}
+
 
 class Target(NamedTuple):
-    """Where to publish, and the ladder levels that the message must be marked for."""
+    """Where to publish, and the headers that lead the message through the ladder."""
 
     exchange: str
     key: str
-    levels: tuple[int, ...] = ()
+    marks: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +40,20 @@ class Names:
         return f"{self.namespace}.stray"
 
     def level(self, level: int) -> str:
-        """Both a ladder level's queue, and the headers exchange in front of it."""
+        """Both a ladder level's headers exchange, and its regular queue."""
         return f"{self.namespace}.delay.{level:02}"
+
+    def level_queues(self, level: int) -> dict[Mark, str]:
+        """By the mark that leads to each."""
+        name = self.level(level)
+        bulk = {mark: name + ending for mark, ending in _BULK_ENDINGS.items()}
+        return {Mark.REGULAR: name} | (bulk if level < ladder.BULK_LEVELS else {})
+
+    @property
+    def ladder_queues(self) -> dict[str, int]:
+        """Each with its level, the lowest first."""
+        levels = range(ladder.LEVELS)
+        return {queue: level for level in levels for queue in self.level_queues(level).values()}
 
     def queue(self, route: str, role: QueueRole) -> str:
         return f"{self.namespace}.{route}.{role}"
@@ -116,9 +130,14 @@ class Names:
         """The routing key that takes a message from the namespace's exchange to a queue."""
         return route if role is QueueRole.PRIMARY else f"{route}.{role}"
 
-    def target(self, route: str, role: QueueRole, delay_ms: int = 0) -> Target:
-        """A delay leads through the ladder, which always ends in the secondary queue."""
-        return _target(self.namespace, route, role, ladder.ticks(delay_ms))
+    def target(
+        self, route: str, role: QueueRole, delay_ms: int = 0, last: Mark = Mark.REGULAR
+    ) -> Target:
+        """A delay leads through the ladder, which always ends in the secondary queue.
+
+        `last` is the queue that is wanted for its last hop there.
+        """
+        return _target(self.namespace, route, role, ladder.ticks(delay_ms), last)
 
 
 def overflow(route: str, number: int) -> str:
@@ -126,14 +145,19 @@ def overflow(route: str, number: int) -> str:
     return f"{route}:stopped" if number == STOPPED else f"{route}:overflow-{number}"
 
 
+def regular_queue(queue: str) -> str:
+    """For a bulk queue, the regular one of its level. Any other name stays as it is."""
+    return queue.rpartition(".")[0] if queue.endswith((*_BULK_ENDINGS.values(),)) else queue
+
+
 def journal(route: str) -> str:
     return f"{route}:journal"
 
 
 @lru_cache(maxsize=4096)
-def _target(namespace: str, route: str, role: QueueRole, ticks: int) -> Target:
+def _target(namespace: str, route: str, role: QueueRole, ticks: int, last: Mark) -> Target:
     names = Names(namespace)
     if ticks <= 0:
         return Target(names.exchange, names.key(route, role))
-    levels = ladder.levels(ticks * ladder.TICK_MS)
-    return Target(names.level(levels[0]), route, tuple(levels))
+    marks = ladder.marks(ticks * ladder.TICK_MS, last)
+    return Target(names.level(max(marks)), route, level_marks(marks))

@@ -2,7 +2,7 @@
 
 from twopool.broker.port import Arguments, Binding, Exchange, Queue
 from twopool.config import Config, Route
-from twopool.headers import QueueRole, level_header
+from twopool.headers import Mark, QueueRole, level_header
 from twopool.policy import ladder
 from twopool.topology.names import OVERFLOW_QUEUES, STOPPED, Names, journal, overflow
 
@@ -40,11 +40,13 @@ def shared(names: Names) -> list[Item]:
     below = names.dlx
     for level in range(ladder.LEVELS):
         name = names.level(level)
-        items += [
-            Exchange(name, "headers", {"alternate-exchange": below}),
-            Queue(name, {**_dead_letters_to(below), TTL: ladder.ttl_ms(level)}),
-            Binding(name, name, arguments={"x-match": "all", level_header(level): 1}),
-        ]
+        items.append(Exchange(name, "headers", {"alternate-exchange": below}))
+        for mark, queue in names.level_queues(level).items():
+            onward = _dead_letters_to(names.dlx if mark is Mark.LAST else below)
+            items += [
+                Queue(queue, {**onward, TTL: ladder.ttl_ms(level)}),
+                Binding(name, queue, arguments={"x-match": "all", level_header(level): mark.value}),
+            ]
         below = name
     return items
 

@@ -9,6 +9,7 @@ from twopool.broker.port import Binding, Queue
 from twopool.celery_format.headers import note_task
 from twopool.clock import Clock
 from twopool.errors import ConfigError
+from twopool.headers import Mark
 from twopool.operate.live import LiveNamespace
 from twopool.policy import moves
 from twopool.reading.scan import Copy
@@ -47,8 +48,8 @@ def _copy(live: LiveNamespace, route: str, delivery: Delivery) -> Copy:
     envelope = live.open(delivery, route)
     note_task(envelope)
     move = moves.schedule(envelope.headers, Clock().unix_ms())
-    exchange, key, levels = live.names.target(route, move.role, move.delay_ms)
-    return Copy(exchange, key, *envelope.seal(move.headers, levels))
+    exchange, key, marks = live.names.target(route, move.role, move.delay_ms, Mark.LAST)
+    return Copy(exchange, key, *envelope.seal(move.headers, marks))
 
 
 def _check_bindings(live: LiveNamespace, route: str, bindings: list[Binding]) -> None:

@@ -54,7 +54,7 @@ class Waiting(Messages):
         return envelope.seal(headers, home=(self._live.names.namespace, message.facts.route))
 
     def _queues(self) -> list[str]:
-        return [self._live.names.level(level) for level in reversed(range(LEVELS))]
+        return list(reversed(self._live.names.ladder_queues))
 
     def _reading(self) -> AbstractAsyncContextManager[None]:
         return noted_look(self._live.session, self._live.sender, self._live.names)
@@ -64,7 +64,7 @@ class Waiting(Messages):
 
     def _scan(self, queue: str, sender: Sender | None) -> tuple[Scan, Reader]:
         live = self._live
-        self._level = level = LEVELS - 1 - self._queues().index(queue)
+        self._level = level = live.names.ladder_queues[queue]
         batch: list[WaitingMessage] = []
 
         def estimate(deliveries: list[Delivery]) -> list[int | None]:

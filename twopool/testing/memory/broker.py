@@ -10,6 +10,7 @@ from twopool.testing.memory.lock import MemoryLock
 from twopool.testing.memory.queues import MemoryQueue, MemorySubscription
 from twopool.testing.memory.routing import Routing
 from twopool.testing.memory.stored import StoredMessage
+from twopool.topology.names import regular_queue
 
 
 class MemoryBroker:
@@ -54,7 +55,8 @@ class MemoryBroker:
 
     def _queues_for(self, stored: StoredMessage) -> list[MemoryQueue]:
         names = self.routing.queues(stored.exchange, stored.key, stored.headers)
-        return [self.queues[name] for name in names]
+        # Here no flood holds anything up, and one queue for a level keeps a test's order exact.
+        return [self.queues[regular_queue(name)] for name in names]
 
     def _dead_letter(self, source: Queue, stored: StoredMessage, reason: str) -> None:
         if exchange := source.arguments.get("x-dead-letter-exchange"):
