@@ -1,6 +1,7 @@
 """`publish_sync`: in threads and greenlets, and over connections that break."""
 
 import itertools
+import math
 import signal
 import sys
 import threading
@@ -16,7 +17,7 @@ from yarl import URL
 from tests.support import eventually, fields
 from tests.support.proxy import Proxy
 from twopool import AccessRefused, OutcomeUnknown, Publisher, Rejected, Unavailable, Unroutable
-from twopool.broker import blocking_session
+from twopool.broker import blocking_sender, blocking_session
 
 
 @pytest.fixture
@@ -156,6 +157,37 @@ def test_a_refused_message_does_not_spoil_the_next(publisher, proxy, client):
     for each in (hasty, publisher):
         each.publish_sync("emails", b"x" * 3_000_000)
     assert [len(message.body) for message in client.take("inbox")] == [3_000_000] * 2
+
+
+@pytest.fixture
+def in_a_loop(publisher, monkeypatch):
+    """Each call now counts as coming straight after the last, and so is sent the short way."""
+    publisher.publish_sync("emails", "first")
+    monkeypatch.setattr(blocking_sender, "JUST_NOW", math.inf)
+
+
+@pytest.mark.usefixtures("in_a_loop")
+def test_a_loop_of_calls_hears_of_each_that_fails(publisher, url, client):
+    large, full = "x" * 8_000_000, {"x-max-length": 0, "x-overflow": "reject-publish"}
+    client.declare_queue("full", full, bind=("shop", "full"))
+    impatient = Publisher("shop", url, timeout=0.5)
+    for sender, route, error in ((publisher, "none", Unroutable), (impatient, "full", Unavailable)):
+        sender.publish_sync("emails", 1)
+        with pytest.raises(error):
+            sender.publish_sync(route, 2)
+        for data in (3, large, 4):
+            sender.publish_sync("emails", data)
+    assert [message.json for message in client.take("inbox")] == ["first", *[1, 3, large, 4] * 2]
+
+
+@pytest.mark.usefixtures("in_a_loop")
+@pytest.mark.parametrize(("frame", "copies"), [(Basic.Publish, 1), (Basic.Ack, 2)])
+def test_a_loop_of_calls_outlasts_its_connection(publisher, proxy, client, frame, copies):
+    sprung = proxy.trap(frame, to_broker=frame is Basic.Publish, cut=True)
+    ids = [publisher.publish_sync("emails", n) for n in (1, 2)]
+    assert sprung.is_set()
+    sent = [fields(each.properties)["message_id"][1:].decode() for each in client.take("inbox")]
+    assert sent[1:] == [ids[0]] * copies + [ids[1]]
 
 
 def test_the_next_node_of_a_cluster_takes_over(proxy, url, client):

@@ -6,7 +6,7 @@ import select
 import socket
 import ssl
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pamqp import commands, frame
@@ -22,20 +22,18 @@ _READ_BYTES = 4096  # as a rule only confirms come, and a larger buffer takes lo
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 Answer = Callable[[int, Closed | None], None]  # a channel's number, and why it closed, if it did
+Poll = Callable[[float], list[tuple[int, int]]]  # waits so many ms at most, for files to be ready
 
 
-def wait_for(
-    readers: list[socket.socket], writer: socket.socket | None, seconds: float
-) -> Container[int]:
-    """The files that are ready. gevent patches these calls, and eventlet takes `poll` away."""
-    seconds = max(seconds, 0)
+def poller(readers: list[socket.socket], writer: socket.socket | None = None) -> Poll:
+    """gevent patches these calls, and eventlet takes `poll` away."""
     if not hasattr(select, "poll"):
-        ready = select.select(readers, [writer] if writer else [], [], seconds)[0]
-        return [each.fileno() for each in ready]
+        sets = (readers, [writer] if writer else [], list[socket.socket]())
+        return lambda ms: [(each.fileno(), 0) for each in select.select(*sets, ms / 1000)[0]]
     poll = select.poll()
     for each in readers:
         poll.register(each.fileno(), select.POLLIN | (select.POLLOUT if each is writer else 0))
-    return dict(poll.poll(seconds * 1000))
+    return poll.poll
 
 
 class _Request(NamedTuple):
@@ -85,20 +83,24 @@ class BlockingConnection(asyncio.WriteTransport, asyncio.Protocol):
         """Write what is left over, and read what has come."""
         if self.unsent and self._write_some() and self.asked_at:
             self.asked_at = time.monotonic()  # the question is still on its way
-        while not self.is_closing():
-            try:
-                data = self.socket.recv(_READ_BYTES)
-            except _WOULD_BLOCK:
-                break
-            except OSError:
-                data = b""
+        while not self.is_closing() and (data := self.read()) is not None:
             if not data:
                 self.transport.abort("the connection was lost")
                 break
-            self.heard_at, self.asked_at = time.monotonic(), None
             self.transport.data_received(data)
             if len(data) < _READ_BYTES and not self._is_tls:  # TLS may hold more than it gave
                 break
+
+    def read(self) -> bytes | None:
+        """For the transport. It is None if nothing has come, and empty from the end on."""
+        try:
+            data = self.socket.recv(_READ_BYTES)
+        except _WOULD_BLOCK:
+            return None
+        except OSError:
+            return b""
+        self.heard_at, self.asked_at = time.monotonic(), None
+        return data
 
     def close(self) -> None:
         """A blocked or silent broker never answers, so the socket is cut at a deadline."""
@@ -106,7 +108,7 @@ class BlockingConnection(asyncio.WriteTransport, asyncio.Protocol):
         try:
             self._send(0, commands.Connection.Close(200, "", 0, 0))
             while not self.is_closing() and (left := deadline - time.monotonic()) > 0:
-                wait_for([self.socket], None, left)
+                poller([self.socket])(left * 1000)
                 self.exchange()
         finally:
             self.abort()

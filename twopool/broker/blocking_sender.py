@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -17,67 +17,19 @@ from functools import partial
 from pamqp import commands
 from yarl import URL
 
-from twopool.broker.blocking_connection import BlockingConnection, wait_for
+from twopool.broker.blocking_connection import BlockingConnection, Poll, poller
+from twopool.broker.blocking_future import BlockingFuture
 from twopool.broker.blocking_session import BlockingSession
 from twopool.broker.confirms import Channel
+from twopool.broker.port import Sealed
 from twopool.broker.send_queue import TICK, KnownQueues, SendQueue
 from twopool.errors import BrokerError, Rejected, Unavailable
-from twopool.wire.frames import Closed
+from twopool.wire.frames import Closed, address
 
 JUST_NOW = 0.002
 
 is_waiting = ContextVar("is_waiting", default=False)
 """True in a signal handler or a log handler that has interrupted a blocking call."""
-
-
-class BlockingFuture:
-    """Awaiting it blocks, and never yields. So async code can run on it with no event loop."""
-
-    __slots__ = ("_error", "_sender", "is_done", "sleeper")
-
-    def __init__(self, sender: "BlockingSender") -> None:
-        self.sleeper: threading.Lock | None = None  # released to wake its caller
-        self._sender = sender
-        self.is_done = False
-        self._error: BaseException | None = None
-
-    def __await__(self) -> Generator[None, None, None]:
-        self.result()
-        yield from ()
-
-    def result(self) -> None:
-        if not self.is_done:
-            self._sender.wait(self)
-        if self._error is not None:
-            error, self._error = self._error, None  # its traceback would hold this in a cycle
-            raise error
-
-    def done(self) -> bool:
-        return self.is_done
-
-    def exception(self) -> BaseException | None:
-        return self._error
-
-    def cancel(self) -> bool:
-        was_done, self.is_done = self.is_done, True
-        return not was_done
-
-    def cancelled(self) -> bool:
-        return False
-
-    def set_exception(self, error: BaseException) -> None:
-        self._error = error
-        self.set_result(None)
-
-    def set_result(self, result: None) -> None:
-        self.is_done = True
-        if self.sleeper is not None:
-            self.wake()
-
-    def wake(self) -> None:
-        if sleeper := self.sleeper:
-            with suppress(RuntimeError):  # it is awake
-                sleeper.release()
 
 
 class BlockingSender:
@@ -101,6 +53,7 @@ class BlockingSender:
         self._woken, self._waker = socket.socketpair()
         self._woken.setblocking(False)
         self._waker.setblocking(False)
+        self._poll: Poll = poller([self._woken])  # and the socket of the open channel
 
     @property
     def url(self) -> URL | None:
@@ -109,13 +62,18 @@ class BlockingSender:
 
     def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> BlockingFuture:
         """It is written as soon as any caller waits."""
-        future = BlockingFuture(self)
+        future = BlockingFuture(self.wait)
         self._queue.add(exchange, key, properties, body, future)
         return future
 
+    def send_and_wait(self, message: Sealed) -> None:
+        future = BlockingFuture(self.wait)
+        self.wait(future, math.inf, message)
+        future.result()
+
     async def require(self, queue: str) -> None:
         if queue not in self._known:
-            future = BlockingFuture(self)
+            future = BlockingFuture(self.wait)
             self._lookups.append((queue, future))
             self.wait(future, time.monotonic() + self._timeout)
             await future
@@ -130,10 +88,14 @@ class BlockingSender:
 
     # Taking turns.
 
-    def wait(self, future: BlockingFuture, deadline: float = math.inf) -> None:
+    def wait(
+        self, future: BlockingFuture, deadline: float = math.inf, unsent: Sealed | None = None
+    ) -> None:
         was_waiting = is_waiting.get()
         try:
             is_waiting.set(True)  # before the turn is taken, since a signal may come at any time
+            if unsent is not None and not self._send_alone(future, *unsent):
+                self._queue.add(*unsent, future)
             while not future.is_done:
                 if self._turn.setdefault("of", future) is future:
                     self._drive(future, deadline)
@@ -175,11 +137,9 @@ class BlockingSender:
 
     def _drive(self, future: BlockingFuture, deadline: float) -> None:
         self._driver = threading.get_ident()
-        session, queue, is_busy = self._session, self._queue, True
+        queue, is_busy = self._queue, True
         try:
-            # Unless the broker has just spoken, it reads first, in case the connection has closed.
-            heard_at = session.connection.heard_at if session.connection else -math.inf
-            if time.monotonic() - heard_at < JUST_NOW and queue.confirms and not self._lookups:
+            if self._fresh_connection() and queue.confirms:
                 queue.flush()
             else:
                 self._step(future)
@@ -189,13 +149,54 @@ class BlockingSender:
                 is_busy = True
                 self._step(future)
         except BaseException:
-            # Ctrl-C can strike between any two lines, and leave the messages misnumbered.
-            if is_busy and session.connection:
-                session.connection.transport.abort("the publisher was interrupted")
+            if is_busy:
+                self._abort()
             raise
         queue.has_waiting()  # which frees the bodies that are confirmed
 
     # Reading and writing, by one caller at a time.
+
+    def _send_alone(
+        self, future: BlockingFuture, exchange: str, key: str, properties: bytes, body: bytes
+    ) -> bool:
+        """Whether it was written. A lone message is queued only if its answer is no plain confirm.
+
+        That spares a third of a call's CPU time.
+        """
+        if self._sleepers or self._turn.setdefault("of", future) is not future:
+            return False
+        self._driver = threading.get_ident()
+        connection, confirms = self._fresh_connection(), self._queue.confirms
+        if connection is None or confirms is None:
+            return False
+        data, confirm = confirms.frame_alone(address(exchange, key), properties, body)
+        if not data:
+            return False
+        try:
+            connection.write(data)
+            if not connection.unsent:
+                self._poll(TICK * 1000)
+            if (answer := connection.read()) == confirm:
+                confirms.count_confirmed()
+                future.is_done = True
+            else:
+                self._queue.add(exchange, key, properties, body, future, written_on=confirms)
+                connection.transport.data_received(answer or b"")
+        except BaseException:
+            self._abort()
+            raise
+        return True
+
+    def _fresh_connection(self) -> BlockingConnection | None:
+        """Any other is read first, so that nothing is written to one that has closed."""
+        connection = self._session.connection
+        is_fresh = connection is not None and time.monotonic() - connection.heard_at < JUST_NOW
+        return connection if is_fresh and not self._lookups else None
+
+    def _abort(self) -> None:
+        """Ctrl-C can strike between any two lines, and leave the messages misnumbered."""
+        if connection := self._session.connection:
+            connection.transport.abort("the publisher was interrupted")
 
     def _wait_for_news(self) -> None:
         readers, writer = [self._woken], None
@@ -204,7 +205,8 @@ class BlockingSender:
                 return
             readers.append(connection.socket)
             writer = connection.socket if connection.unsent else None
-        if self._woken.fileno() in wait_for(readers, writer, self._tick_at - time.monotonic()):
+        ready = poller(readers, writer)(max(self._tick_at - time.monotonic(), 0) * 1000)
+        if self._woken.fileno() in dict(ready):
             with suppress(OSError):
                 self._woken.recv(4096)
 
@@ -253,6 +255,7 @@ class BlockingSender:
         if closed:
             self._queue.lost(closed, pause=True)
             return
+        self._poll = poller([self._woken, connection.socket])
         close = partial(connection.close_channel, number)
         url, transport = connection.url, connection.transport
         self._queue.opened(Channel(url, transport, number, connection.frame_max, close))

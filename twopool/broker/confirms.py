@@ -28,7 +28,7 @@ class Outcome(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-class Outgoing(Struct, eq=False):
+class Outgoing(Struct, eq=False, gc=False):
     """A message, and how far it has come."""
 
     address: bytes
@@ -89,8 +89,8 @@ class Confirms:
     def in_flight(self) -> int:
         return len(self._unconfirmed)
 
-    def write(self, waiting: deque[Outgoing]) -> None:
-        """Number as many as there is room for, and write them at once."""
+    def frame(self, waiting: deque[Outgoing]) -> bytes:
+        """Take and number as many as there is room for. The caller writes these bytes."""
         channel, unconfirmed, parts = self.channel, self._unconfirmed, []
         while waiting and self.blocked is None:
             message = waiting[0]
@@ -115,8 +115,21 @@ class Confirms:
                 message.writes += 1
                 self._bytes += message.size
                 self._exclusive = message.alone
-        if parts:
-            channel.transport.write(b"".join(parts))
+        return b"".join(parts)
+
+    def frame_alone(self, address: bytes, properties: bytes, body: bytes) -> tuple[bytes, bytes]:
+        """On an idle channel: a message's frames, and the one that would confirm it.
+
+        It notes nothing. The caller either calls `count_confirmed`, or passes it to `frame` next.
+        """
+        if self._unconfirmed or self.blocked is not None or len(properties) > self._room:
+            return b"", b""
+        number, frame_max = self.channel.number, self.channel.frame_max
+        confirm = frames.ack(number, self._numbered + 1)
+        return frames.publish(number, address, properties, body, frame_max), confirm
+
+    def count_confirmed(self) -> None:
+        self._numbered += 1
 
     def retire(self) -> None:
         """Close it, once the broker has answered for all that it carried."""

@@ -9,6 +9,7 @@ from twopool.wire.frames import Delivery
 
 Arguments = Mapping[str, str | int]
 Receiver = Callable[[list[Delivery]], None]
+Sealed = tuple[str, str, bytes, bytes]  # a message to send: exchange, routing key, properties, body
 
 
 @dataclass(frozen=True)

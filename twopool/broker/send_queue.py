@@ -64,12 +64,24 @@ class SendQueue:
         self._blocked: str | None = None
         self._nacks = LogLimit(log)
 
-    def add(self, exchange: str, key: str, properties: bytes, body: bytes, future: Outcome) -> None:
+    def add(
+        self,
+        exchange: str,
+        key: str,
+        properties: bytes,
+        body: bytes,
+        future: Outcome,
+        written_on: Confirms | None = None,
+    ) -> None:
+        """One that was just `written_on` an idle channel only waits for its answer."""
         deadline = self._ticks + self._patience
         message = Outgoing(frames.address(exchange, key), properties, body, future, deadline)
         if deadline < math.inf:
             self.pending.append(message)
-        self._waiting.append(message)
+        if written_on is None:
+            self._waiting.append(message)
+        else:
+            written_on.frame(deque([message]))
 
     def has_waiting(self) -> bool:
         """Whether a message is yet to be written. It forgets those that are done."""
@@ -83,7 +95,8 @@ class SendQueue:
         if (confirms := self.confirms) is not None:
             if confirms.blocked != self._blocked:
                 self._report_block(confirms.blocked)
-            confirms.write(self._waiting)
+            if data := confirms.frame(self._waiting):
+                confirms.channel.transport.write(data)
 
     def tick(self) -> None:
         """Deadlines count ticks, so time in which the caller holds things up fails nothing."""

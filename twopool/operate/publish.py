@@ -9,7 +9,7 @@ from io import BufferedReader
 from typing import Any
 
 from twopool.bodies.decode import decode_json
-from twopool.broker.port import Sender
+from twopool.broker.port import Sealed, Sender
 from twopool.broker.rabbit import Rabbit
 from twopool.clock import Clock
 from twopool.config import Settings
@@ -19,7 +19,7 @@ from twopool.operate.parked import export_line
 from twopool.policy.volume import Volume
 from twopool.publisher import Options, background
 from twopool.publisher.bulk import send_all
-from twopool.publisher.draft import Draft, Sealed
+from twopool.publisher.draft import Draft
 from twopool.topology.names import Names
 
 JSON = "application/json"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple, TypedDict
 
+from twopool.broker.port import Sealed
 from twopool.envelope import Envelope
 from twopool.headers import Mark, QueueRole
 from twopool.observe import tracing
@@ -11,7 +12,7 @@ from twopool.policy import moves
 from twopool.policy.volume import Volume
 from twopool.publisher import Options, stand_in
 from twopool.publisher.bulk import check_many
-from twopool.publisher.draft import Draft, Sealed
+from twopool.publisher.draft import Draft
 from twopool.topology.names import Names
 from twopool.wire.frames import Delivery, address
 

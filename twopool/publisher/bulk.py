@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
 
-from twopool.broker.blocking_sender import BlockingFuture, BlockingSender
-from twopool.broker.port import Sender
+from twopool.broker.blocking_future import BlockingFuture
+from twopool.broker.blocking_sender import BlockingSender
+from twopool.broker.port import Sealed, Sender
 from twopool.errors import ConfigError, TwopoolError
-from twopool.publisher.draft import Options, Sealed
+from twopool.publisher.draft import Options
 
 AnySender = Sender | BlockingSender
 

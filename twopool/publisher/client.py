@@ -66,8 +66,8 @@ class Publisher:
         """
         if not (draft := self._kept_draft(route, options)):
             return await self._publish(self._sender(), route, data, options)
-        message_id, message = draft.message(data)
-        await self._senders.get(self._new_sender).send(*message)
+        message_id, (exchange, key, properties, body) = draft.message(data)
+        await self._senders.get(self._new_sender).send(exchange, key, properties, body)
         return message_id
 
     async def publish_many(
@@ -83,7 +83,7 @@ class Publisher:
         if not (draft := self._kept_draft(route, options)):
             return finish(self._publish(self._blocking_sender(), route, data, options))
         message_id, message = draft.message(data)
-        self._blocking_sender().send(*message).result()
+        self._blocking.get(self._new_blocking_sender).send_and_wait(message)
         return message_id
 
     def publish_many_sync(

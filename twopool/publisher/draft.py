@@ -5,12 +5,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, TypedDict
 from uuid import UUID
+
+from msgspec import Struct
 
 from twopool.bodies.content import PLAIN, content_of
 from twopool.bodies.encode import JSON, serialize
 from twopool.bodies.values import SECRETS, is_model
+from twopool.broker.port import Sealed
 from twopool.clock import Clock
 from twopool.config.section import suggest
 from twopool.envelope import Envelope
@@ -25,8 +28,6 @@ from twopool.wire.properties import Properties
 _TEXT_PROPERTIES = ("message_id", "correlation_id", "content_type", "content_encoding", "type")
 _SCHEDULING = frozenset(("delay", "at", "expires", "pool"))
 _SENT = b"\x0ctwopool-sentl"  # the header's name and type, which 8 bytes follow
-
-Sealed = tuple[str, str, bytes, bytes]  # exchange, routing key, properties, body
 
 
 class Options(TypedDict, total=False):
@@ -49,7 +50,7 @@ class Options(TypedDict, total=False):
     type: str | None
 
 
-class _Form(NamedTuple):
+class _Form(Struct, frozen=True):
     """A sealed message, with gaps in its properties for the time and the id."""
 
     content_type: bytes
@@ -92,15 +93,15 @@ class Draft:
         """Its id, and what to send. Most differ from the last only in time, id and body."""
         body, content_type = self._serialize(data)
         now, form = int(self._clock.wall() * 1000), self._form
-        if form is not None:
-            same_type, same_time, exchange, key, start, middle, end = form
-            if content_type == same_type and same_time in (None, now):
-                if same_time:
-                    self._volume.add(self._route, now)
-                made = os.urandom(16).hex()
-                properties = b"".join((start, now.to_bytes(8), middle, made.encode(), end))
-                return made, (exchange, key, properties, body)
-        return self._seal_new(body, content_type, now)
+        if form is None or form.content_type != content_type:
+            return self._seal_new(body, content_type, now)
+        if form.only_at_ms is not None:
+            if form.only_at_ms != now:
+                return self._seal_new(body, content_type, now)
+            self._volume.add(self._route, now)
+        made = os.urandom(16).hex()
+        properties = b"".join((form.start, now.to_bytes(8), form.middle, made.encode(), form.end))
+        return made, (form.exchange, form.key, properties, body)
 
     def messages(self, items: Iterable[object]) -> Iterator[Sealed]:
         return map(itemgetter(1), map(self.message, items))
