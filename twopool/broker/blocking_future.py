@@ -4,17 +4,16 @@ import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 
+from msgspec import Struct
 
-class BlockingFuture:
+
+class BlockingFuture(Struct, eq=False):
     """Awaiting it blocks, and never yields. So async code can run on it with no event loop."""
 
-    __slots__ = ("_error", "_wait", "is_done", "sleeper")
-
-    def __init__(self, wait: Callable[["BlockingFuture"], None]) -> None:
-        self.sleeper: threading.Lock | None = None  # released to wake its caller
-        self._wait = wait
-        self.is_done = False
-        self._error: BaseException | None = None
+    _wait: Callable[["BlockingFuture"], None]
+    is_done: bool = False
+    sleeper: "threading.Lock | None" = None  # released to wake its caller
+    _error: BaseException | None = None
 
     def __await__(self) -> Generator[None, None, None]:
         self.result()
