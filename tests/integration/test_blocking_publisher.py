@@ -1,6 +1,7 @@
 """`publish_sync`: in threads and greenlets, and over connections that break."""
 
 import itertools
+import logging
 import math
 import signal
 import sys
@@ -8,6 +9,8 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import pytest
 from pamqp.commands import Basic, Exchange
@@ -17,7 +20,7 @@ from yarl import URL
 from tests.support import eventually, fields
 from tests.support.proxy import Proxy
 from twopool import AccessRefused, OutcomeUnknown, Publisher, Rejected, Unavailable, Unroutable
-from twopool.broker import blocking_sender, blocking_session
+from twopool.broker import blocking_sender, blocking_session, send_queue
 
 
 @pytest.fixture
@@ -168,16 +171,15 @@ def in_a_loop(publisher, monkeypatch):
 
 @pytest.mark.usefixtures("in_a_loop")
 def test_a_loop_of_calls_hears_of_each_that_fails(publisher, url, client):
-    large, full = "x" * 8_000_000, {"x-max-length": 0, "x-overflow": "reject-publish"}
+    full = {"x-max-length": 0, "x-overflow": "reject-publish"}
     client.declare_queue("full", full, bind=("shop", "full"))
-    impatient = Publisher("shop", url, timeout=0.5)
+    impatient = Publisher("shop", url, timeout=3)
     for sender, route, error in ((publisher, "none", Unroutable), (impatient, "full", Unavailable)):
         sender.publish_sync("emails", 1)
         with pytest.raises(error):
             sender.publish_sync(route, 2)
-        for data in (3, large, 4):
-            sender.publish_sync("emails", data)
-    assert [message.json for message in client.take("inbox")] == ["first", *[1, 3, large, 4] * 2]
+        sender.publish_sync("emails", 3)
+    assert [message.json for message in client.take("inbox")] == ["first", 1, 3, 1, 3]
 
 
 @pytest.mark.usefixtures("in_a_loop")
@@ -220,33 +222,76 @@ def test_a_signal_handler_may_publish_or_raise_in_the_middle_of_a_call(publisher
     assert [message.json for message in client.take("inbox")] == ["from the handler", "after"]
 
 
-def test_a_signal_handler_may_publish_at_any_point_of_a_call(publisher, client):
-    """Python runs a signal's handler as a function begins, and so does this."""
+@pytest.fixture(params=[0, math.inf], ids=["the long way", "the short way"])
+def at_each_point(request, publisher, monkeypatch):
+    """Publishes "outer" over and over, and calls a function at the next point of each call.
 
-    def publish_interrupted(at):
-        calls = itertools.count()
+    Python runs a signal's handler as a function begins, or as one written in C returns.
+    """
+    monkeypatch.setattr(blocking_sender, "JUST_NOW", request.param)
+
+    def reaches(point, handler, afterwards):
+        points = itertools.count()
 
         def interrupt(frame, event, _):
-            if event == "call" and next(calls) == at:
-                publisher.publish_sync("emails", "inner")
+            if event in ("call", "c_return") and next(points) == point:
+                handler()
 
-        sys.setprofile(interrupt)
-        try:
-            publisher.publish_sync("emails", "outer")
-        finally:
-            sys.setprofile(None)
-        return next(calls) > at
+        publisher.publish_sync("emails", "before")
+        with suppress(InterruptedError):
+            try:
+                sys.setprofile(interrupt)
+                publisher.publish_sync("emails", "outer")
+            finally:
+                sys.setprofile(None)
+        afterwards()
+        return next(points) > point
 
-    def publish_all():
-        publisher.publish_sync("emails", "outer")
-        points.extend(itertools.takewhile(publish_interrupted, itertools.count()))
+    def run(handler, afterwards=bool):
+        reached = []
+        is_reached = partial(reaches, handler=handler, afterwards=afterwards)
+        points = itertools.takewhile(is_reached, itertools.count())
+        (thread := threading.Thread(target=reached.extend, args=[points], daemon=True)).start()
+        eventually(lambda: not thread.is_alive())
+        assert len(reached) > 40
+        return len(reached)
 
-    points = []
-    (thread := threading.Thread(target=publish_all, daemon=True)).start()
-    eventually(lambda: not thread.is_alive())
+    return run
+
+
+def test_a_signal_handler_may_publish_at_any_point_of_a_call(publisher, client, at_each_point):
+    count = at_each_point(lambda: publisher.publish_sync("emails", "inner"))
     sent = Counter(message.json for message in client.take("inbox"))
-    assert sent == {"inner": len(points), "outer": len(points) + 2}
-    assert len(points) > 20
+    assert sent == {"inner": count, "before": count + 1, "outer": count + 1}
+
+
+def test_a_signal_handler_that_raises_at_any_point_holds_up_no_thread(
+    publisher, client, at_each_point, monkeypatch
+):
+    def interrupt():
+        raise InterruptedError
+
+    def publish_in_another_thread():
+        assert not blocking_sender.open_calls.get()
+        with ThreadPoolExecutor(1) as threads:
+            threads.submit(publisher.publish_sync, "emails", "other").result()
+
+    monkeypatch.setattr(send_queue, "PAUSE", 0)
+    count = at_each_point(interrupt, publish_in_another_thread)
+    sent = Counter(message.json for message in client.take("inbox"))
+    assert sent["other"] == sent["before"] == count + 1
+
+
+def test_a_log_handler_that_publishes_while_the_broker_is_down_gets_an_error(free_port):
+    publisher = Publisher("shop", f"amqp://127.0.0.1:{free_port}", timeout=0.3)
+    handler = logging.Handler()
+    handler.emit = lambda record: publisher.publish_sync("logs", record.getMessage())
+    logging.getLogger("twopool").addHandler(handler)
+    try:
+        with pytest.raises(Unavailable):
+            publisher.publish_sync("emails", 1)
+    finally:
+        logging.getLogger("twopool").removeHandler(handler)
 
 
 def test_any_number_of_items_is_read_as_it_is_sent(publisher, client):

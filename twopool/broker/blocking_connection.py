@@ -36,6 +36,12 @@ def poller(readers: list[socket.socket], writer: socket.socket | None = None) ->
     return poll.poll
 
 
+def _raise_unless_from_socket(error: OSError) -> None:
+    """A signal handler's `TimeoutError` is one too, and may follow a read or write that worked."""
+    if error.errno is None:
+        raise error
+
+
 class _Request(NamedTuple):
     """Listens on a channel until its first method is answered."""
 
@@ -84,20 +90,24 @@ class BlockingConnection(asyncio.WriteTransport, asyncio.Protocol):
         if self.unsent and self._write_some() and self.asked_at:
             self.asked_at = time.monotonic()  # the question is still on its way
         while not self.is_closing() and (data := self.read()) is not None:
-            if not data:
-                self.transport.abort("the connection was lost")
-                break
-            self.transport.data_received(data)
+            self.receive(data)
             if len(data) < _READ_BYTES and not self._is_tls:  # TLS may hold more than it gave
                 break
 
+    def receive(self, data: bytes) -> None:
+        if data:
+            self.transport.data_received(data)
+        else:
+            self.transport.abort("the connection was lost")
+
     def read(self) -> bytes | None:
-        """For the transport. It is None if nothing has come, and empty from the end on."""
+        """To be passed to `receive`. It is None if nothing has come, and empty at the end."""
         try:
             data = self.socket.recv(_READ_BYTES)
         except _WOULD_BLOCK:
             return None
-        except OSError:
+        except OSError as error:
+            _raise_unless_from_socket(error)
             return b""
         self.heard_at, self.asked_at = time.monotonic(), None
         return data
@@ -122,8 +132,8 @@ class BlockingConnection(asyncio.WriteTransport, asyncio.Protocol):
         try:
             while self.unsent and (count := self.socket.send(self.unsent)):
                 del self.unsent[:count]
-        except OSError:
-            pass
+        except OSError as error:
+            _raise_unless_from_socket(error)
         return len(self.unsent) < before
 
     # What the message transport calls.

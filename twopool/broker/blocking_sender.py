@@ -28,8 +28,15 @@ from twopool.wire.frames import Closed, address
 
 JUST_NOW = 0.002
 
-is_waiting = ContextVar("is_waiting", default=False)
-"""True in a signal handler or a log handler that has interrupted a blocking call."""
+open_calls = ContextVar("open_calls", default=0)
+"""In a signal handler or a log handler: how many blocking calls it has interrupted."""
+
+
+class _Polling(threading.local):
+    """Each thread has its own, since gevent's belongs to the thread that made it."""
+
+    socket: object = None
+    poll: Poll
 
 
 class BlockingSender:
@@ -53,7 +60,7 @@ class BlockingSender:
         self._woken, self._waker = socket.socketpair()
         self._woken.setblocking(False)
         self._waker.setblocking(False)
-        self._poll: Poll = poller([self._woken])  # and the socket of the open channel
+        self._own = _Polling()
 
     @property
     def url(self) -> URL | None:
@@ -61,7 +68,7 @@ class BlockingSender:
         return connection.url if connection else self._queue.url
 
     def send(self, exchange: str, key: str, properties: bytes, body: bytes) -> BlockingFuture:
-        """It is written as soon as any caller waits."""
+        """It is written once a caller waits for it."""
         future = BlockingFuture(self.wait)
         self._queue.add(exchange, key, properties, body, future)
         return future
@@ -91,9 +98,11 @@ class BlockingSender:
     def wait(
         self, future: BlockingFuture, deadline: float = math.inf, unsent: Sealed | None = None
     ) -> None:
-        was_waiting = is_waiting.get()
+        outer = open_calls.get()
         try:
-            is_waiting.set(True)  # before the turn is taken, since a signal may come at any time
+            open_calls.set(
+                outer + 1
+            )  # before the turn is taken, since a signal may come at any time
             if unsent is not None and not self._send_alone(future, *unsent):
                 self._queue.add(*unsent, future)
             while not future.is_done:
@@ -103,14 +112,19 @@ class BlockingSender:
                     self._sleep(future)
                 if not future.is_done and time.monotonic() > deadline:
                     raise Unavailable(self._queue.trouble)
-        finally:
-            future.is_done = True  # an interrupted caller's message is not sent later
-            if self._turn.get("of") is future:
-                self._driver = 0
-                self._turn.clear()
-            is_waiting.set(was_waiting)
-            if self._sleepers and not self._turn:
-                self._hand_over()
+            self._leave(future, outer)
+        except BaseException:  # not `finally`, since Ctrl-C may also strike while it leaves
+            self._leave(future, outer)
+            raise
+
+    def _leave(self, future: BlockingFuture, outer: int) -> None:
+        future.is_done = True  # an interrupted caller's message is not sent later
+        if self._turn.get("of") is future:
+            self._driver = 0
+            self._turn.clear()
+        open_calls.set(outer)
+        if self._sleepers and not self._turn:
+            self._hand_over()
 
     def _sleep(self, future: BlockingFuture) -> None:
         if future.sleeper is None:
@@ -172,16 +186,19 @@ class BlockingSender:
         data, confirm = confirms.frame_alone(address(exchange, key), properties, body)
         if not data:
             return False
+        if (own := self._own).socket is not connection.socket:
+            own.poll, own.socket = poller([self._woken, connection.socket]), connection.socket
         try:
             connection.write(data)
             if not connection.unsent:
-                self._poll(TICK * 1000)
+                own.poll(TICK * 1000)
             if (answer := connection.read()) == confirm:
                 confirms.count_confirmed()
                 future.is_done = True
             else:
                 self._queue.add(exchange, key, properties, body, future, written_on=confirms)
-                connection.transport.data_received(answer or b"")
+                if answer is not None:
+                    connection.receive(answer)
         except BaseException:
             self._abort()
             raise
@@ -255,7 +272,6 @@ class BlockingSender:
         if closed:
             self._queue.lost(closed, pause=True)
             return
-        self._poll = poller([self._woken, connection.socket])
         close = partial(connection.close_channel, number)
         url, transport = connection.url, connection.transport
         self._queue.opened(Channel(url, transport, number, connection.frame_max, close))

@@ -28,7 +28,7 @@ class Outcome(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-class Outgoing(Struct, eq=False, gc=False):
+class Outgoing(Struct, eq=False):
     """A message, and how far it has come."""
 
     address: bytes
@@ -118,11 +118,12 @@ class Confirms:
         return b"".join(parts)
 
     def frame_alone(self, address: bytes, properties: bytes, body: bytes) -> tuple[bytes, bytes]:
-        """On an idle channel: a message's frames, and the one that would confirm it.
+        """On an idle channel: a small message's frames, and the one that would confirm it.
 
         It notes nothing. The caller either calls `count_confirmed`, or passes it to `frame` next.
         """
-        if self._unconfirmed or self.blocked is not None or len(properties) > self._room:
+        is_small = len(properties) + len(body) <= self._room
+        if self._unconfirmed or self.blocked is not None or not is_small:
             return b"", b""
         number, frame_max = self.channel.number, self.channel.frame_max
         confirm = frames.ack(number, self._numbered + 1)

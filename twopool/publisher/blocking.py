@@ -5,9 +5,12 @@ import socket
 from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
-from twopool.broker.blocking_sender import BlockingSender, is_waiting
+from twopool.broker.blocking_sender import BlockingSender, open_calls
+from twopool.errors import Unavailable
 
 T = TypeVar("T")
+
+MOST_NESTED = 3
 
 
 def finish(work: Coroutine[None, None, T]) -> T:
@@ -24,12 +27,16 @@ class BlockingSenders:
     """A publisher's blocking connection, which a fork or gevent's `patch_all` makes it replace."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[int, type, bool], BlockingSender] = {}
+        self._open: dict[tuple[int, type, int], BlockingSender] = {}
 
     def get(self, make: Callable[[], BlockingSender]) -> BlockingSender:
         # A signal handler cannot wait for the call that it interrupted, so it has its own.
-        key = (os.getpid(), socket.socket, is_waiting.get())
+        key = (os.getpid(), socket.socket, outer := open_calls.get())
         if (sender := self._open.get(key)) is None:
+            if outer >= MOST_NESTED:
+                raise Unavailable(
+                    "a signal handler or a log handler keeps publishing within itself"
+                )
             made = make()
             if (sender := self._open.setdefault(key, made)) is not made:
                 made.close()  # another thread was faster
