@@ -80,7 +80,7 @@ async def count_queues(channel: AbstractChannel, ledger: Ledger) -> None:
 
     for role in QueueRole:
         ledger.depths[role] = await depth(NAMES.queue(ROUTE, role))
-    levels = [await depth(NAMES.level(level)) for level in range(LEVELS_IN_USE)]
+    levels = [await depth(q) for q, level in NAMES.ladder_queues.items() if level < LEVELS_IN_USE]
     ledger.depths["ladder"] = sum(levels)
     ledger.depths["overflow"] = 0
     for name, pool in OVERFLOW:

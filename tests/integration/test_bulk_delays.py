@@ -15,7 +15,7 @@ from twopool.policy import volume
 from twopool.testing import Harness
 from twopool.topology.names import Names
 
-FLOOD = 2000
+FLOOD = 600
 LEVEL = Names("shop").level_queues(7)  # 16 s, so that nothing moves while it is counted
 BULK_QUEUES = [queue for queue in Names("shop").ladder_queues if not queue[-1].isdigit()]
 
@@ -53,7 +53,7 @@ async def test_a_producers_flood_leaves_the_regular_queue_to_others(client, floo
         await publisher.publish("quiet", 1, delay=30)
     regular = routes_in(client, Mark.REGULAR)
     assert regular[-1] == "quiet"
-    assert len(regular) < 20
+    assert len(regular) <= 3
     assert len(regular) + client.count(LEVEL[Mark.BULK]) == FLOOD + 1
 
 

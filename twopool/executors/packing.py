@@ -70,8 +70,10 @@ def pack_envelope(envelope: Envelope, delivery: Delivery) -> Opened:
 
 
 def unpack_envelope(opened: Opened, delivery: Delivery) -> Envelope:
-    sent, body = Properties(opened.fields, opened.entries), delivery.body[opened.body_start :]
-    return Envelope(sent, body, _unpack_headers(opened.headers), opened.invalid_headers)
+    """With copies, or a handler in the pool's own process could change its message's retry."""
+    sent = Properties(opened.fields.copy(), opened.entries.copy())
+    body, headers = delivery.body[opened.body_start :], _unpack_headers(opened.headers)
+    return Envelope(sent, body, headers, opened.invalid_headers.copy())
 
 
 @lru_cache(maxsize=RECENT)

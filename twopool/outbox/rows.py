@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 
 from twopool.broker.port import Sealed
 from twopool.envelope import Envelope
-from twopool.headers import Mark, QueueRole
+from twopool.headers import QueueRole
 from twopool.observe import tracing
 from twopool.policy import moves
 from twopool.policy.volume import Volume
@@ -62,7 +62,7 @@ class Row(NamedTuple):
         envelope = Envelope.open(self.delivery(names))
         headers = envelope.headers._replace(exchange=names.exchange)
         delay_ms = moves.schedule(headers, now_ms).delay_ms
-        last = volume.add(self.route, now_ms) if delay_ms else Mark.REGULAR
+        last = volume.add(self.route, delay_ms, now_ms)
         exchange, key, marks = names.target(self.route, QueueRole.SECONDARY, delay_ms, last)
         return exchange, key, *envelope.seal(headers, marks)
 

@@ -107,13 +107,10 @@ class Settler:
         if job.sequence is not None and self.order is not None:
             move = self.order.carry(job, move)
         route = self._route if move.overflow is None else overflow(self._route, move.overflow)
-        if move.delay_ms:
-            keeps_order = move.outcome is not _RETRIED
-            last = self._volume.add(route, self._unix_ms(), keeps_order=keeps_order)
-            exchange, key, marks = self._names.target(route, move.role, move.delay_ms, last)
-            home = (self._names.namespace, route)
-        else:
-            (exchange, key, marks), home = self._names.target(route, move.role), None
+        keeps_order = move.outcome is not _RETRIED
+        last = self._volume.add(route, move.delay_ms, self._unix_ms(), keeps_order=keeps_order)
+        exchange, key, marks = self._names.target(route, move.role, move.delay_ms, last)
+        home = (self._names.namespace, route) if marks else None
         copy = self._sender.send(exchange, key, *job.open().seal(move.headers, marks, home))
         copy.add_done_callback(partial(self._copied, job, move, pause))
         self.moving[job] = (move, copy)

@@ -23,11 +23,13 @@ class Volume:
         self._floods: set[str] = set()
         self._turns = cycle([Mark.LAST] * _TURN + [Mark.BULK] * _TURN)
 
-    def add(self, route: str, now_ms: int, *, keeps_order: bool = True) -> Mark:
-        """Count a delayed message, and choose the queue for its last hop.
+    def add(self, route: str, delay_ms: int, now_ms: int, *, keeps_order: bool = True) -> Mark:
+        """Count a message if it is delayed, and choose the queue for its last hop.
 
         Two queues pass on more than one, so a flood takes them in turn unless it `keeps_order`.
         """
+        if not delay_ms:
+            return _REGULAR
         ahead = self._cleared.get(route, 0) - now_ms
         if ahead <= 0:
             ahead = 0

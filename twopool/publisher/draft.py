@@ -18,10 +18,10 @@ from twopool.clock import Clock
 from twopool.config.section import suggest
 from twopool.envelope import Envelope
 from twopool.errors import ConfigError, seconds
-from twopool.headers import LONGEST_TEXT, Headers, Mark, QueueRole
+from twopool.headers import LONGEST_TEXT, Headers, QueueRole
 from twopool.policy import moves
 from twopool.policy.volume import Volume
-from twopool.topology.names import Names
+from twopool.topology.names import Names, Target
 from twopool.wire import tables
 from twopool.wire.properties import Properties
 
@@ -54,7 +54,7 @@ class _Form(Struct, frozen=True):
     """A sealed message, with gaps in its properties for the time and the id."""
 
     content_type: bytes
-    only_at_ms: int | None
+    way: Target | None  # of a scheduled one
     exchange: str
     key: str
     start: bytes
@@ -79,6 +79,7 @@ class Draft:
         self._volume = volume or Volume()
         self._noted: dict[str, Any] = {}  # fields of `Headers`, which is slow to change
         self._role = QueueRole.PRIMARY
+        self._due: int | None = None
         self._fields: dict[str, bytes] = {}
         self._entries: list[tables.Entry] = []
         self._serialize: Callable[[object], tuple[bytes, bytes]] = serialize
@@ -93,12 +94,9 @@ class Draft:
         """Its id, and what to send. Most differ from the last only in time, id and body."""
         body, content_type = self._serialize(data)
         now, form = int(self._clock.wall() * 1000), self._form
-        if form is None or form.content_type != content_type:
-            return self._seal_new(body, content_type, now)
-        if form.only_at_ms is not None:
-            if form.only_at_ms != now:
-                return self._seal_new(body, content_type, now)
-            self._volume.add(self._route, now)
+        way = None if self._due is None else self._way(now)
+        if form is None or form.content_type != content_type or form.way != way:
+            return self._seal_new(body, content_type, now, way)
         made = os.urandom(16).hex()
         properties = b"".join((form.start, now.to_bytes(8), form.middle, made.encode(), form.end))
         return made, (form.exchange, form.key, properties, body)
@@ -106,20 +104,19 @@ class Draft:
     def messages(self, items: Iterable[object]) -> Iterator[Sealed]:
         return map(itemgetter(1), map(self.message, items))
 
-    def _seal_new(self, body: bytes, content_type: bytes, now: int) -> tuple[str, Sealed]:
+    def _seal_new(
+        self, body: bytes, content_type: bytes, now: int, way: Target | None
+    ) -> tuple[str, Sealed]:
         made = os.urandom(16).hex().encode()
         fields = {"content_type": content_type, "message_id": made} | self._fields
         headers = Headers(sent=now, **self._noted)
-        sealed = self._seal(Envelope(Properties(fields, self._entries), body, headers), now)
+        sealed = self._seal(Envelope(Properties(fields, self._entries), body, headers), way)
         exchange, key, properties, sealed_body = sealed
         is_packed = len(sealed_body) != len(body)
         if self._has_made_one and fields["message_id"] is made and not is_packed:
             before, _, end = properties.rpartition(made)
             at = before.rindex(_SENT) + len(_SENT)
-            same_time = now if self.is_scheduled else None  # its way through the ladder changes
-            self._form = _Form(
-                content_type, same_time, exchange, key, before[:at], before[at + 8 :], end
-            )
+            self._form = _Form(content_type, way, exchange, key, before[:at], before[at + 8 :], end)
         self._has_made_one = True
         return tables.text(fields["message_id"]), sealed
 
@@ -131,14 +128,19 @@ class Draft:
         expires, key = own.expires or old.headers.expires, own.key or old.headers.key
         headers = old.headers.afresh()._replace(sent=now, due=own.due, expires=expires, key=key)
         headers = headers._replace(group=own.group or headers.group)
-        return self._seal(Envelope(properties, old.body, headers), now)
+        way = None if self._due is None else self._way(now, expires)
+        return self._seal(Envelope(properties, old.body, headers), way)
 
-    def _seal(self, envelope: Envelope, now_ms: int) -> Sealed:
-        headers = envelope.headers
-        delay_ms = 0 if headers.due is None else moves.schedule(headers, now_ms).delay_ms
-        last = self._volume.add(self._route, now_ms) if delay_ms else Mark.REGULAR
-        exchange, key, marks = self._names.target(self._route, self._role, delay_ms, last)
-        return exchange, key, *envelope.seal(headers, marks)
+    def _way(self, now_ms: int, expires: int | None = None) -> Target:
+        """Through the ladder, for one more message. It changes as the due time comes nearer."""
+        times = Headers(due=self._due, expires=expires or self._noted.get("expires"))
+        delay_ms = moves.schedule(times, now_ms).delay_ms
+        last = self._volume.add(self._route, delay_ms, now_ms)
+        return self._names.target(self._route, self._role, delay_ms, last)
+
+    def _seal(self, envelope: Envelope, way: Target | None) -> Sealed:
+        exchange, key, marks = way or self._names.target(self._route, self._role)
+        return exchange, key, *envelope.seal(envelope.headers, marks)
 
     def carry(self, trace: Mapping[str, str]) -> None:
         """Add a trace's headers, unless the caller has set one of them."""
@@ -148,7 +150,7 @@ class Draft:
 
     @property
     def is_scheduled(self) -> bool:
-        return self._noted.get("due") is not None
+        return self._due is not None
 
     def _read_schedule(self, options: Options) -> None:
         delay, at, pool = options.get("delay"), options.get("at"), options.get("pool")
@@ -165,6 +167,7 @@ class Draft:
         expires = _moment("expires", options.get("expires"), now)
         if due is not None and expires is not None and expires <= due:
             raise ConfigError("it would expire before it is due: expires= counts from now")
+        self._due = due
         self._noted |= {"due": due, "expires": expires}
         if due is not None or pool == "secondary":
             self._role = QueueRole.SECONDARY
