@@ -100,9 +100,7 @@ class BlockingSender:
     ) -> None:
         outer = open_calls.get()
         try:
-            open_calls.set(
-                outer + 1
-            )  # before the turn is taken, since a signal may come at any time
+            open_calls.set(outer + 1)  # before it takes the turn: a signal may come at any time
             if unsent is not None and not self._send_alone(future, *unsent):
                 self._queue.add(*unsent, future)
             while not future.is_done:
