@@ -42,8 +42,9 @@ class Mark(IntEnum):
     """The value of a level's header: which of that level's queues a message waits in."""
 
     REGULAR = 1
-    BULK = 2
+    BULK = 2  # with lower levels still to pass
     LAST = 3  # bulk on its last hop, which is spared the exchanges of the levels below
+    OTHER_LAST = 4  # the same again, since two queues pass on more than one
 
 
 def level_header(level: int) -> str:

@@ -12,6 +12,7 @@ from twopool.clock import Clock
 from twopool.config import Schedule
 from twopool.envelope import Envelope
 from twopool.headers import Mark, QueueRole
+from twopool.policy.ladder import LAST_HOPS
 from twopool.policy.retry import Failure, after_failure
 from twopool.publisher.draft import Draft
 from twopool.topology.names import Names
@@ -35,7 +36,7 @@ def failed_copy(schedule: Schedule, last: Mark) -> bytes:
 
 def work(pool: str) -> None:
     client, cells = BareClient(job.url), probe.cells
-    copies = cycle([failed_copy(Schedule(), last) for last in (Mark.LAST, Mark.BULK)])
+    copies = cycle([failed_copy(Schedule(), last) for last in LAST_HOPS])
     for total, _ in client.drain(NAMES.queue(ROUTE, QueueRole(pool)), job.prefetch()):
         if pool == "secondary":
             cells[DONE] = total

@@ -12,6 +12,7 @@ from tests.support.embedded import Runs, running, shop
 from twopool import Publisher
 from twopool.headers import Mark
 from twopool.policy import volume
+from twopool.policy.ladder import LAST_HOPS
 from twopool.testing import Harness
 from twopool.topology.names import Names
 
@@ -57,7 +58,7 @@ async def test_a_producers_flood_leaves_the_regular_queue_to_others(client, floo
     assert len(regular) + client.count(LEVEL[Mark.BULK]) == FLOOD + 1
 
 
-async def test_a_flood_of_retries_takes_both_bulk_queues_and_is_seen_and_run_there(client):
+async def test_a_flood_of_retries_takes_two_queues_and_is_seen_and_run_there(client):
     retry = {"first": "16s", "jitter": 0}
     app = shop(loud={"retry": retry}, quiet={"retry": retry})
     for route in ("loud", "quiet"):
@@ -67,7 +68,7 @@ async def test_a_flood_of_retries_takes_both_bulk_queues_and_is_seen_and_run_the
             await app.publish_many(route, range(count))
         await soon(lambda: sum(map(client.count, LEVEL.values())) == FLOOD + 1)
     assert "quiet" in routes_in(client, Mark.REGULAR)
-    assert min(client.count(LEVEL[mark]) for mark in (Mark.BULK, Mark.LAST)) > FLOOD / 3
+    assert min(client.count(LEVEL[mark]) for mark in LAST_HOPS) > FLOOD / 3
 
     def ask(*arguments):
         return json.loads(twopool(*arguments, "--json").stdout)

@@ -60,7 +60,7 @@ def test_a_plan_creates_nothing_and_a_second_declare_changes_nothing(
     assert node.api("GET", "queues", client.vhost) == []
 
     first, second = twopool("declare"), twopool("declare")
-    assert "Done: 147 created." in first.stdout
+    assert "Done: 161 created." in first.stdout
     assert "Route emails retries for about 1h47m, and parks after 20 attempts." in first.stdout
     assert (second.exit_code, second.stdout.splitlines()[0]) == (0, "Nothing changed.")
     queues = node.api("GET", "queues", client.vhost)

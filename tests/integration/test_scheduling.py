@@ -50,7 +50,7 @@ async def test_the_past_runs_at_once_and_years_ahead_wait_in_the_ladder(client):
         await app.publish("emails", "now", at=now)
         await runs.reach(2)
     assert [(run.data, run.pool) for run in runs] == [("past", "secondary"), ("now", "secondary")]
-    assert [client.count(queue) for queue in LADDER] == [0] * 41 + [1]
+    assert [client.count(queue) for queue in LADDER] == [0] * 48 + [1]
 
 
 async def test_a_wait_longer_than_the_ladder_goes_round_again(client):

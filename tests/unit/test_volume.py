@@ -8,7 +8,7 @@ from twopool.headers import Mark
 from twopool.policy import ladder
 from twopool.policy.volume import BULK_RATE, LONGEST_BULK_MS, Volume
 
-REGULAR, BULK, LAST = Mark
+REGULAR, BULK, LAST, OTHER_LAST = Mark
 NOW = 1_000_000
 
 
@@ -19,7 +19,7 @@ NOW = 1_000_000
         (30_000, REGULAR, {7: REGULAR, 6: REGULAR, 5: REGULAR, 4: REGULAR}),
         (1000, LAST, {3: LAST}),
         (5000, LAST, {5: BULK, 3: LAST}),
-        (5000, BULK, {5: BULK, 3: BULK}),
+        (5000, OTHER_LAST, {5: BULK, 3: OTHER_LAST}),
         (32_000, REGULAR, {8: REGULAR}),
         (37_000, REGULAR, {8: REGULAR, 5: BULK, 3: LAST}),
         (96_000, LAST, {9: REGULAR, 8: REGULAR}),
@@ -27,6 +27,13 @@ NOW = 1_000_000
 )
 def test_floods_and_long_delays_keep_out_of_the_low_regular_queues(delay_ms, last, marks):
     assert ladder.marks(delay_ms, last) == marks
+
+
+@pytest.mark.parametrize("last", [REGULAR, LAST, OTHER_LAST])
+def test_every_mark_has_its_queue(last):
+    for ticks in range(1, 1024):
+        marks = ladder.marks(ticks * ladder.TICK_MS, last)
+        assert all(mark in ladder.queues(level) for level, mark in marks.items())
 
 
 def test_a_steady_stream_at_the_rate_is_never_bulk():
@@ -66,4 +73,4 @@ def test_a_clock_that_was_set_back_does_not_make_a_route_bulk_for_good():
 def test_a_flood_whose_order_is_of_no_account_takes_both_queues():
     volume = Volume()
     marks = Counter(volume.add("a", 1000, NOW, keeps_order=False) for _ in range(200 + 1280))
-    assert marks == {REGULAR: 200, BULK: 640, LAST: 640}
+    assert marks == {REGULAR: 200, LAST: 640, OTHER_LAST: 640}

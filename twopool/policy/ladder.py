@@ -9,9 +9,17 @@ LEVELS = 26  # the next level's TTL would not fit the broker's 32 bits
 LONGEST_TICKS = 2**LEVELS - 1
 FEW_HOPS = 3
 
-# A queue passes its messages on in order, and slowly. So each of the lowest levels has two more for
+# A queue passes its messages on in order, and slowly. So each of the lowest levels has others for
 # bulk, and its regular one is left to short delays that come in small numbers.
 BULK_LEVELS = 8
+LAST_HOPS = (Mark.LAST, Mark.OTHER_LAST)
+
+
+def queues(level: int) -> list[Mark]:
+    """Those that a level has. The lowest is always a message's last."""
+    if level >= BULK_LEVELS:
+        return [Mark.REGULAR]
+    return list(Mark) if level else [Mark.REGULAR, *LAST_HOPS]
 
 
 def ttl_ms(level: int) -> int:

@@ -3,6 +3,7 @@
 from itertools import cycle
 
 from twopool.headers import Mark
+from twopool.policy.ladder import LAST_HOPS
 
 BULK_RATE = 200  # delayed messages a second, for one route; as many may come at once
 LONGEST_BULK_MS = 300_000  # after a flood has ended
@@ -21,12 +22,12 @@ class Volume:
     def __init__(self) -> None:
         self._cleared: dict[str, int] = {}  # when each route's messages would be, in Unix ms
         self._floods: set[str] = set()
-        self._turns = cycle([Mark.LAST] * _TURN + [Mark.BULK] * _TURN)
+        self._turns = cycle([mark for mark in LAST_HOPS for _ in range(_TURN)])
 
     def add(self, route: str, delay_ms: int, now_ms: int, *, keeps_order: bool = True) -> Mark:
         """Count a message if it is delayed, and choose the queue for its last hop.
 
-        Two queues pass on more than one, so a flood takes them in turn unless it `keeps_order`.
+        A flood takes the two in turn, unless it `keeps_order`.
         """
         if not delay_ms:
             return _REGULAR

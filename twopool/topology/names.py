@@ -11,7 +11,7 @@ from twopool.policy import ladder
 OVERFLOW_QUEUES = 8  # for each pool
 STOPPED = OVERFLOW_QUEUES  # one more, in the secondary pool, for groups that may not run at all
 
-_BULK_ENDINGS = {Mark.BULK: ".bulk", Mark.LAST: ".last"}
+_ENDINGS = {Mark.REGULAR: "", Mark.BULK: ".bulk", Mark.LAST: ".last-a", Mark.OTHER_LAST: ".last-b"}
 
 
 class Target(NamedTuple):
@@ -45,9 +45,7 @@ class Names:
 
     def level_queues(self, level: int) -> dict[Mark, str]:
         """By the mark that leads to each."""
-        name = self.level(level)
-        bulk = {mark: name + ending for mark, ending in _BULK_ENDINGS.items()}
-        return {Mark.REGULAR: name} | (bulk if level < ladder.BULK_LEVELS else {})
+        return {mark: self.level(level) + _ENDINGS[mark] for mark in ladder.queues(level)}
 
     @property
     def ladder_queues(self) -> dict[str, int]:
@@ -147,7 +145,8 @@ def overflow(route: str, number: int) -> str:
 
 def regular_queue(queue: str) -> str:
     """For a bulk queue, the regular one of its level. Any other name stays as it is."""
-    return queue.rpartition(".")[0] if queue.endswith((*_BULK_ENDINGS.values(),)) else queue
+    regular, _, ending = queue.rpartition(".")
+    return regular if f".{ending}" in _ENDINGS.values() else queue
 
 
 def journal(route: str) -> str:

@@ -42,7 +42,7 @@ def shared(names: Names) -> list[Item]:
         name = names.level(level)
         items.append(Exchange(name, "headers", {"alternate-exchange": below}))
         for mark, queue in names.level_queues(level).items():
-            onward = _dead_letters_to(names.dlx if mark is Mark.LAST else below)
+            onward = _dead_letters_to(names.dlx if mark in ladder.LAST_HOPS else below)
             items += [
                 Queue(queue, {**onward, TTL: ladder.ttl_ms(level)}),
                 Binding(name, queue, arguments={"x-match": "all", level_header(level): mark.value}),
