@@ -35,7 +35,7 @@ class Job:
     classic: bool = False
     prefork: bool = False
     ack_every: int = 1
-    publisher: Literal["one", "grouped", "many", "sync"] = "one"
+    publisher: Literal["one", "grouped", "options", "many", "sync"] = "one"
     toml: str = ""  # twopool's route settings, beyond its defaults
     http: str = ""
     dedup_url: str = ""

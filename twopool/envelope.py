@@ -154,7 +154,7 @@ def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table
 
 @lru_cache(maxsize=RECENT)
 def _write_table(headers: Headers, home: tuple[str, str] | None) -> bytes:
-    return tables.join((headers if home is None else headers.abridged(*home)).entries())
+    return (headers if home is None else headers.abridged(*home)).table()
 
 
 def _sort(entries: list[Entry]) -> tuple[list[Entry], list[Entry], dict[bytes, bytes]]:

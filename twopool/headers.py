@@ -1,7 +1,7 @@
 """twopool's own headers: what it records on a message as it travels. They are a stored format."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum, StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, get_args
@@ -103,9 +103,11 @@ class Headers(NamedTuple):
                 invalid_headers.append(index)
         return cls._make(values), [cls._fields[i] for i in invalid_headers if values[i] is None]
 
+    def table(self) -> bytes:
+        return table_of(zip(self._fields, self, strict=True))
+
     def entries(self) -> list[Entry]:
-        pairs = zip(_FIELDS, self, strict=True)
-        return [(header, _write(value)) for header, value in pairs if value is not None]
+        return tables.split(self.table())
 
     def abridged(self, namespace: str, route: str) -> Self:
         """A retry's, less what `unabridged` can tell. Each header costs the broker at each hop."""
@@ -144,6 +146,11 @@ class Headers(NamedTuple):
 
 def header_name(field: str) -> str:
     return "twopool-" + field.replace("_", "-")
+
+
+def table_of(fields: Iterable[tuple[str, object]]) -> bytes:
+    """Those of these fields of `Headers` that are set, as entries of a table."""
+    return b"".join([_NAMES[name] + _write(value) for name, value in fields if value is not None])
 
 
 def value_reader(field: str) -> Callable[[bytes], Any]:
@@ -185,3 +192,4 @@ _FIELDS = {
     for index, (name, kind) in enumerate(Headers.__annotations__.items())
 }
 HEADERS = frozenset(_FIELDS)
+_NAMES = {name: tables.short_string(header_name(name).encode()) for name in Headers._fields}

@@ -5,7 +5,7 @@ peers. `released` is version 0.1.0 (commit 2dab5b4), taken from git, on the same
 import asyncio
 import os
 import sys
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +64,19 @@ async def _publish(route: str) -> None:
         if job.publisher == "grouped":
             groups = cycle([f"customer-{number}" for number in range(GROUPS)])
             await keep_publishing_async(lambda data: app.publish(route, data, group=next(groups)))
+        if job.publisher == "options":
+            ids = map(str, count())
+            await keep_publishing_async(
+                lambda data: app.publish(route, data, key=next(ids), headers={"request": next(ids)})
+            )
         bulk = [payload(job.size)] * BULK
         while True:
             await app.publish_many(route, bulk)
             probe.cells[DONE] += BULK
 
 
-async def _flood(count: int, delay: float) -> None:
-    data, left = payload(job.size), iter(range(count))
+async def _flood(messages: int, delay: float) -> None:
+    data, left = payload(job.size), iter(range(messages))
 
     async def one_after_another() -> None:
         for _ in left:
@@ -90,8 +95,8 @@ def sample(letter: Letter) -> None:
     uvloop.run(_sample(letter))
 
 
-def flood(count: str, delay: str) -> None:
-    uvloop.run(_flood(int(count), float(delay)))
+def flood(messages: str, delay: str) -> None:
+    uvloop.run(_flood(int(messages), float(delay)))
 
 
 def publish() -> None:

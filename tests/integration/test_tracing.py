@@ -10,11 +10,12 @@ from opentelemetry.trace import SpanKind, StatusCode
 from yarl import URL
 
 from tests.support import odd_properties, soon
-from tests.support.embedded import QUICK, running, shop
+from tests.support.embedded import QUICK, Runs, running, shop
 from twopool import Message, Publisher, Retry, Unroutable
 from twopool.headers import QueueRole
 from twopool.observe import spans, tracing
 from twopool.outbox.rows import new_row
+from twopool.policy import volume
 from twopool.wire.frames import Delivery, address
 
 pytestmark = pytest.mark.usefixtures("url")
@@ -54,6 +55,16 @@ async def test_one_trace_runs_from_the_caller_through_each_retry(finished, clien
     facts = [(run.attributes["twopool.attempt"], run.status.status_code) for run in runs]
     assert facts == [(1, StatusCode.UNSET), (2, StatusCode.ERROR), (3, StatusCode.ERROR)]
     assert f"{sent.context.span_id:016x}" in parked.header("traceparent")
+
+
+async def test_a_traced_delay_counts_once_towards_a_flood(finished, client, monkeypatch):
+    monkeypatch.setattr(volume, "_COST_MS", volume.LONGEST_BULK_MS)  # a second one is a flood
+    app = shop(emails={})
+    Runs(app, "emails")
+    async with running(app):
+        await app.publish("emails", 1, delay=10)
+    assert client.count("shop.delay.06") == 1
+    assert finished(SpanKind.PRODUCER)[0].name == "send shop.delay.06:emails"
 
 
 async def test_a_batch_links_to_the_trace_of_each_message(finished):

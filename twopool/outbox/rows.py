@@ -87,8 +87,6 @@ def _rows(
         from twopool.observe import spans
 
         draft.carry(spans.carrier())
-    is_secondary = draft.is_scheduled or options.get("pool") == "secondary"
-    pool = QueueRole.SECONDARY if is_secondary else QueueRole.PRIMARY
     messages = [draft.message(data) for data in items]
     rows = [
         NewRow(
@@ -96,7 +94,7 @@ def _rows(
             created_ms=clock.unix_ms(),
             namespace=namespace,
             route=route,
-            pool=pool.value,
+            pool=draft.pool.value,
             message_id=storable(message_id)[:255],
             properties=properties,
             body=body,

@@ -46,14 +46,19 @@ def park(headers: Headers, reason: Reason, now_ms: int, error: str | None = None
 
 
 def schedule(headers: Headers, now_ms: int, outcome: Outcome = Outcome.SCHEDULED) -> Move:
-    """To the secondary pool when it is due, or to be parked as soon as it expires."""
-    delay_ms = (headers.due or now_ms) - now_ms
+    delay_ms = time_to_wait(headers.due, headers.expires, now_ms)
+    return Move(outcome, QueueRole.SECONDARY, headers, delay_ms)
+
+
+def time_to_wait(due: int | None, expires: int | None, now_ms: int) -> int:
+    """Until it is due, or until it can be parked because it has expired."""
+    delay_ms = (due or now_ms) - now_ms
     # Rounding adds a millisecond to a whole delay. That is not worth another tick, and its hop.
     if delay_ms > TICK_MS and delay_ms % TICK_MS == 1:
         delay_ms -= 1
-    if headers.expires is not None:
-        delay_ms = min(delay_ms, headers.expires + 1 - now_ms)
-    return Move(outcome, QueueRole.SECONDARY, headers, max(delay_ms, 0))
+    if expires is not None:
+        delay_ms = min(delay_ms, expires + 1 - now_ms)
+    return max(delay_ms, 0)
 
 
 def demote(headers: Headers) -> Move:

@@ -11,7 +11,7 @@ from twopool.broker.blocking_future import BlockingFuture
 from twopool.broker.blocking_sender import BlockingSender
 from twopool.broker.port import Sealed, Sender
 from twopool.errors import ConfigError, TwopoolError
-from twopool.publisher.draft import Options
+from twopool.publisher.options import Options
 
 AnySender = Sender | BlockingSender
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Self, Unpack
+from uuid import UUID
 
 from twopool.broker.blocking_sender import BlockingSender
 from twopool.broker.port import Broker, Sender
@@ -22,12 +23,14 @@ from twopool.publisher import stand_in
 from twopool.publisher.blocking import BlockingSenders, finish
 from twopool.publisher.bulk import AnySender, check_many, send_all
 from twopool.publisher.cancel import REMEMBER, Cancel, MessageId, writer_for
-from twopool.publisher.draft import Draft, Options
+from twopool.publisher.draft import Draft
+from twopool.publisher.options import Options
 from twopool.publisher.senders import Senders
 from twopool.topology.names import Names
 
 _MOST_DRAFTS = 4000
 _RECURRING = {"group", "pool", "type", "content_type", "content_encoding"}  # options
+_DISTINCT = {str, int, UUID}  # 1.0 and True equal 1, and would share its draft
 _UNTRACED: AbstractContextManager[None] = nullcontext()
 
 
@@ -64,7 +67,7 @@ class Publisher:
         Raises `Unroutable`, `Unavailable` or `Rejected` if it was not published, and
         `OutcomeUnknown` if it may have been.
         """
-        if not (draft := self._kept_draft(route, options)):
+        if not (draft := self._simple_draft(route, options)):
             return await self._publish(self._sender(), route, data, options)
         message_id, (exchange, key, properties, body) = draft.message(data)
         await self._senders.get(self._new_sender).send(exchange, key, properties, body)
@@ -80,7 +83,7 @@ class Publisher:
         """`publish` for blocking code. Safe in any thread or greenlet, and after a fork."""
         if stand_in.current:
             return finish(self._publish(self._sender(), route, data, options))
-        if not (draft := self._kept_draft(route, options)):
+        if not (draft := self._simple_draft(route, options)):
             return finish(self._publish(self._blocking_sender(), route, data, options))
         message_id, message = draft.message(data)
         self._blocking.get(self._new_blocking_sender).send_and_wait(message)
@@ -154,12 +157,12 @@ class Publisher:
     def _new_draft(self, route: str, options: Options) -> Draft:
         return Draft(self._names, route, options, self.clock, self._volume)
 
-    def _kept_draft(self, route: str, options: Options) -> Draft | None:
-        """Calls with the same options and no trace can all use one draft, and need nothing else."""
-        if stand_in.current or tracing.is_on() or type(route) is not str:
+    def _simple_draft(self, route: str, options: Options) -> Draft | None:
+        """For a call that has only to send its message. Those with the same options share one."""
+        if stand_in.current or tracing.is_on() or "delay" in options or "at" in options:
             return None
-        if options and not _are_recurring(options):
-            return None
+        if type(route) is not str or (options and not _are_recurring(options)):
+            return self._new_draft(route, options)
         name = (route, *options.items()) if options else route
         if (draft := self._drafts.get(name)) is None:
             if len(self._drafts) >= _MOST_DRAFTS:
@@ -198,5 +201,4 @@ class Publisher:
 
 
 def _are_recurring(options: Options) -> bool:
-    """Only as text, since 1, 1.0 and True are equal, and would share a draft."""
-    return options.keys() <= _RECURRING and set(map(type, options.values())) == {str}
+    return _RECURRING.issuperset(options) and _DISTINCT.issuperset(map(type, options.values()))

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from yarl import URL
 
 from twopool.observe import spans
-from twopool.publisher.draft import Draft, Options
+from twopool.publisher.draft import Draft
+from twopool.publisher.options import Options
 
 
 @contextmanager
@@ -14,7 +15,7 @@ def sending(
     route: str, draft: Draft, options: Options, sender: object, first: URL
 ) -> Iterator[dict[str, str | int]]:
     """It makes the draft carry the trace. What the caller adds to the dict goes on the span."""
-    exchange, key, *_ = draft.message(b"")[1]
+    exchange, key, _ = draft.target()
     names = {"correlation_id": spans.CORRELATION_ID, "group": "twopool.group"}
     given = {names[name]: str(value) for name, value in options.items() if name in names and value}
     learnt: dict[str, str | int] = {}

@@ -8,7 +8,8 @@ from twopool.envelope import Envelope
 from twopool.errors import ConfigError
 from twopool.headers import QueueRole
 from twopool.message import Message, PoolContext
-from twopool.publisher.draft import Draft, Options
+from twopool.publisher.draft import Draft
+from twopool.publisher.options import Options
 from twopool.topology.names import Names
 from twopool.wire.frames import Delivery
 

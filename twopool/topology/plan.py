@@ -2,7 +2,7 @@
 
 from twopool.broker.port import Arguments, Binding, Exchange, Queue
 from twopool.config import Config, Route
-from twopool.headers import Mark, QueueRole, level_header
+from twopool.headers import QueueRole, level_header
 from twopool.policy import ladder
 from twopool.topology.names import OVERFLOW_QUEUES, STOPPED, Names, journal, overflow
 
