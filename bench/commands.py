@@ -58,7 +58,7 @@ def _bare(trial: Trial, queue: str, count: int, removes: float) -> tuple[float, 
 
 def _replayed_message() -> bytes:
     now = int(time.time() * 1000)
-    headers = _headers(0, now).afresh()._replace(sent=now, replayed=now)
+    headers = _headers(0, now).afresh().replace(sent=now, replayed=now)
     return _message(0, headers, NAMES.target(ROUTE, QueueRole.SECONDARY))
 
 
@@ -70,9 +70,9 @@ def _failed_messages(count: int, is_waiting: bool) -> Iterator[bytes]:
     for number, at in enumerate(range(began, began + count)):
         headers = _headers(number, at)
         if is_waiting:
-            yield _message(number, headers._replace(due=at + delay_ms), target)
+            yield _message(number, headers.replace(due=at + delay_ms), target)
         else:
-            yield _message(number, headers._replace(reason="exhausted", parked=at), target)
+            yield _message(number, headers.replace(reason="exhausted", parked=at), target)
 
 
 def _headers(number: int, failed_at: int) -> Headers:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import Struct, field
 
-from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, number, read_number
+from twopool.headers import HEADERS, LEVEL_PREFIX, Headers, number, read_number, read_text
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import PERSISTENT, Properties, any_expiration, assemble, cut
@@ -21,21 +21,33 @@ ROOM = frames.room_for_properties() - 8192
 # Messages that travel together have the same headers, which are then read and written only once.
 RECENT = 32
 
-_HISTORY = {b"x-death", b"x-delivery-count", b"x-acquired-count"}
+_NOT_OWN = HEADERS | {b"x-death", b"x-delivery-count", b"x-acquired-count"}
 _HISTORY_PREFIXES = (b"x-first-death-", b"x-last-death-", LEVEL_PREFIX)
 _PERSISTENT = {"delivery_mode": PERSISTENT}
 _ANY_NOTE = re.compile(rb"twopool-(?!sent|group)").search
+_ANY_BUT_A_KEY = re.compile(rb"twopool-(?!sent|group|key)").search
 
 
-def is_plain(delivery: Delivery) -> bool:
+def is_plain(delivery: Delivery, *, with_keys: bool = False) -> bool:
     """Whether a delivery can run unopened: a first one, with no deadline and nothing noted."""
-    return are_plain([delivery])
+    return are_plain([delivery], with_keys=with_keys)
 
 
-def are_plain(deliveries: list[Delivery]) -> bool:
-    """One search covers them all."""
+def are_plain(deliveries: list[Delivery], *, with_keys: bool) -> bool:
+    """One search covers them all. A route that folds expects keys, and reads them itself."""
     raws = [each.properties for each in deliveries if not each.redelivered]
-    return len(raws) == len(deliveries) and not (any_expiration(raws) or _ANY_NOTE(b" ".join(raws)))
+    any_note = _ANY_BUT_A_KEY if with_keys else _ANY_NOTE
+    return len(raws) == len(deliveries) and not (any_expiration(raws) or any_note(b" ".join(raws)))
+
+
+def text_header(delivery: Delivery, name: bytes) -> str | None:
+    """One of twopool's, for a third of the cost of opening the delivery."""
+    if delivery.properties.find(name) < 0:
+        return None
+    try:
+        return read_text(dict(tables.split(cut(delivery.properties)[1])).get(name, b""))
+    except Malformed:
+        return None
 
 
 class Demotion(NamedTuple):
@@ -59,10 +71,10 @@ class Envelope(Struct):
         """Given the route's `primary_queue`, also undo what being moved out of it changed."""
         try:
             fields, raw_table = cut(delivery.properties)
-            table = _read_table(raw_table, delivery.address, primary_queue)
+            own, others = _read_table(raw_table)
         except Malformed:
-            fields, table = {}, _read_table(b"", delivery.address, primary_queue)
-        own, headers, invalid, returns, demotion = table
+            fields, own, others = {}, (), ()
+        headers, invalid, returns, demotion = _read_notes(others, delivery.address, primary_queue)
         returns = returns if delivery.redelivered else 0
         properties = Properties(fields, [*own])
         envelope = cls(properties, delivery.body, headers, [*invalid], returns, None, demotion)
@@ -85,28 +97,28 @@ class Envelope(Struct):
             return sealed, self.body
         # With no room for more headers, the properties travel at the front of the body.
         packed = self.properties.encode()
-        noted = _write_table(headers._replace(packed=len(packed)), home) + marks
+        noted = _write_table(headers.replace(packed=len(packed)), home) + marks
         return assemble(fields, noted), packed + self.body
 
     def _unpack(self, size: int) -> None:
-        self.headers = self.headers._replace(packed=None)
+        self.headers = self.headers.replace(packed=None)
         if size <= len(self.body):
             with suppress(Malformed):
                 self.properties = Properties.parse(self.body[:size])
                 self.body = self.body[size:]
-                self.properties.headers = _sort(self.properties.headers)[0]
+                self.properties.headers = [*_read_table(tables.join(self.properties.headers))[0]]
 
     def _note_what_must_move(self) -> None:
         """On a copy, `user_id` would be refused, `expiration` would fire and `CC` would fan out."""
         fields, entries = self.properties.fields, self.properties.headers
         if "user_id" in fields:
-            self.headers = self.headers._replace(user_id=tables.text(fields.pop("user_id")))
+            self.headers = self.headers.replace(user_id=tables.text(fields.pop("user_id")))
         if "expiration" in fields:
-            self.headers = self.headers._replace(expiration=tables.text(fields.pop("expiration")))
+            self.headers = self.headers.replace(expiration=tables.text(fields.pop("expiration")))
             self.ttl_ms = number(self.headers.expiration)
         for entry in entries and [entry for entry in entries if entry[0] == b"CC"]:
             entries.remove(entry)
-            self.headers = self.headers._replace(cc=json.dumps(tables.read(entry[1]), default=repr))
+            self.headers = self.headers.replace(cc=json.dumps(tables.read(entry[1]), default=repr))
 
     def __repr__(self) -> str:
         return f"<Envelope of {len(self.body)} bytes>"  # its contents may be secret
@@ -128,10 +140,9 @@ class Envelope(Struct):
         return sent
 
 
-class _Table(NamedTuple):
-    """What a delivery's headers say."""
+class _Notes(NamedTuple):
+    """What twopool's headers and the broker's say of a delivery."""
 
-    own: tuple[Entry, ...]  # the producer's
     headers: Headers
     invalid: tuple[str, ...]
     returns: int  # if it is redelivered
@@ -139,36 +150,31 @@ class _Table(NamedTuple):
 
 
 @lru_cache(maxsize=RECENT)
-def _read_table(raw: bytes, address: bytes, primary_queue: str | None) -> _Table:
-    own, noted, history = _sort(tables.split(raw))
-    (headers, invalid), demotion = Headers.read(noted), None
+def _read_table(raw: bytes) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
+    """The producer's headers; and twopool's and the record of past hops, which a copy must lose."""
+    own: list[Entry] = []
+    others: list[Entry] = []
+    for entry in tables.split(raw):
+        is_own = entry[0] not in _NOT_OWN and not entry[0].startswith(_HISTORY_PREFIXES)
+        (own if is_own else others).append(entry)
+    return tuple(own), tuple(others)
+
+
+@lru_cache(maxsize=RECENT)
+def _read_notes(entries: tuple[Entry, ...], address: bytes, primary_queue: str | None) -> _Notes:
+    values, demotion = dict(entries), None
+    headers, invalid = Headers.read(entries)
     if headers.is_abridged:
         headers = headers.unabridged(*frames.read_address(address))
     elif headers.routing_key is None:
-        headers, demotion = _with_origin(headers, address, _death(history, primary_queue))
-    count = history.get(b"x-delivery-count")
-    return _Table(
-        tuple(own), headers, tuple(invalid), (count and read_number(count)) or 1, demotion
-    )
+        headers, demotion = _with_origin(headers, address, _death(values, primary_queue))
+    count = values.get(b"x-delivery-count")
+    return _Notes(headers, tuple(invalid), (count and read_number(count)) or 1, demotion)
 
 
 @lru_cache(maxsize=RECENT)
 def _write_table(headers: Headers, home: tuple[str, str] | None) -> bytes:
     return (headers if home is None else headers.abridged(*home)).table()
-
-
-def _sort(entries: list[Entry]) -> tuple[list[Entry], list[Entry], dict[bytes, bytes]]:
-    """The producer's headers, twopool's, and the record of past hops, which a copy must lose."""
-    own, noted, history = [], [], {}
-    for entry in entries:
-        name = entry[0]
-        if name in HEADERS:
-            noted.append(entry)
-        elif name in _HISTORY or name.startswith(_HISTORY_PREFIXES):
-            history[name] = entry[1]
-        else:
-            own.append(entry)
-    return own, noted, history
 
 
 def _with_origin(
@@ -178,11 +184,11 @@ def _with_origin(
     match death:
         case {"exchange": str(exchange), "routing-keys": [str() | bytes() as first, *_]}:
             key = first if isinstance(first, str) else tables.text(first)
-    headers = headers._replace(exchange=exchange, routing_key=key)
+    headers = headers.replace(exchange=exchange, routing_key=key)
     match death:
         case {"reason": "expired", "time": datetime() as at, "original-expiration": str(ttl)}:
             at_ms = int(at.timestamp() + 1) * 1000  # the broker's time is cut to whole seconds
-            return headers._replace(expiration=ttl), Demotion(at_ms, number(ttl) or 0)
+            return headers.replace(expiration=ttl), Demotion(at_ms, number(ttl) or 0)
     return headers, None
 
 

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum, StrEnum
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, Self, get_args, get_type_hints
+
+from msgspec import Struct, structs
 
 from twopool.wire import tables
 from twopool.wire.tables import Entry
@@ -57,7 +59,7 @@ def level_marks(levels: Mapping[int, Mark]) -> bytes:
     return tables.join(tables.entries_of({level_header(n): m.value for n, m in levels.items()}))
 
 
-class Headers(NamedTuple):
+class Headers(Struct, frozen=True, gc=False):
     """Each field is a header: `routing_key` is `twopool-routing-key`. Times are Unix ms."""
 
     # What any producer may set.
@@ -92,19 +94,22 @@ class Headers(NamedTuple):
     folded: int | None = None  # it stands for duplicates too
 
     @classmethod
-    def read(cls, entries: list[Entry]) -> tuple[Self, list[str]]:
-        """The headers, and the fields that held invalid values and are left unset."""
-        values: list[Any] = [None] * len(cls._fields)
-        invalid_headers = []
+    def read(cls, entries: Iterable[Entry]) -> tuple[Self, list[str]]:
+        """Those among the entries, and the fields that held invalid values and are left unset."""
+        values = {}
         for header, raw in entries:
-            index, parse = _FIELDS[header]
-            values[index] = parse(raw)
-            if values[index] is None:
-                invalid_headers.append(index)
-        return cls._make(values), [cls._fields[i] for i in invalid_headers if values[i] is None]
+            if header in _READERS:
+                field, parse = _READERS[header]
+                values[field] = parse(raw)
+        if None not in values.values():
+            return cls(**values), []
+        return cls(**values), [field for field, value in values.items() if value is None]
+
+    def replace(self, **changes: int | str | None) -> Self:
+        return structs.replace(self, **changes)
 
     def table(self) -> bytes:
-        return table_of(zip(self._fields, self, strict=True))
+        return table_of(zip(FIELDS, structs.astuple(self), strict=True))
 
     def entries(self) -> list[Entry]:
         return tables.split(self.table())
@@ -112,7 +117,7 @@ class Headers(NamedTuple):
     def abridged(self, namespace: str, route: str) -> Self:
         """A retry's, less what `unabridged` can tell. Each header costs the broker at each hop."""
         first_failed = None if self.first_failed == self.last_failed else self.first_failed
-        short = self._replace(exchange=None, routing_key=None, first_failed=first_failed)
+        short = self.replace(exchange=None, routing_key=None, first_failed=first_failed)
         is_from_home = (self.exchange, self.routing_key) == (namespace, route)
         return short if is_from_home and short.is_abridged else self
 
@@ -124,7 +129,7 @@ class Headers(NamedTuple):
         """A retry's exchange always starts with its namespace, and its key with its route."""
         if not exchange:  # another tool has moved it, and the key is its queue's name
             exchange, _, key = key.partition(".")
-        return self._replace(
+        return self.replace(
             exchange=exchange.partition(".")[0],
             routing_key=key.partition(".")[0],
             first_failed=self.first_failed or self.last_failed,
@@ -155,7 +160,7 @@ def table_of(fields: Iterable[tuple[str, object]]) -> bytes:
 
 def value_reader(field: str) -> Callable[[bytes], Any]:
     """From a header's raw value to the field's. What is empty or invalid gives None."""
-    return _FIELDS[header_name(field).encode()][1]
+    return _READERS[header_name(field).encode()][1]
 
 
 def number(value: object) -> int | None:
@@ -175,7 +180,7 @@ def read_number(raw: bytes) -> int | None:
     return number(tables.read(raw)) if raw else None
 
 
-def _read_text(raw: bytes) -> str | None:
+def read_text(raw: bytes) -> str | None:
     if not raw:
         return None
     if raw[:1] in b"Sx":
@@ -187,9 +192,10 @@ def _read_text(raw: bytes) -> str | None:
 # Messages that travel together share their times, their origin and often their error.
 _write = lru_cache(maxsize=256)(tables.write)
 
-_FIELDS = {
-    header_name(name).encode(): (index, read_number if int in get_args(kind) else _read_text)
-    for index, (name, kind) in enumerate(Headers.__annotations__.items())
+FIELDS = Headers.__struct_fields__
+_READERS: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
+    header_name(field).encode(): (field, read_number if int in get_args(kind) else read_text)
+    for field, kind in get_type_hints(Headers).items()
 }
-HEADERS = frozenset(_FIELDS)
-_NAMES = {name: tables.short_string(header_name(name).encode()) for name in Headers._fields}
+HEADERS = frozenset(_READERS)
+_NAMES = {name: tables.short_string(header_name(name).encode()) for name in FIELDS}

@@ -8,7 +8,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from twopool.bodies.decode import Decoder, decode_json
-from twopool.envelope import Envelope
+from twopool.envelope import Envelope, text_header
 from twopool.errors import unwrap_group
 from twopool.headers import QueueRole
 from twopool.wire import tables
@@ -93,14 +93,18 @@ class Message(Generic[T_co]):
     @property
     def key(self) -> str | None:
         """The producer's own duplicate key."""
-        return None if self._opened is None else self._opened.headers.key
+        if self._opened is None:
+            return text_header(self._delivery, b"twopool-key")
+        return self._opened.headers.key
 
     @property
     def group(self) -> str | None:
         """Whose message it is: what the route's `group.key` reads, or the producer's `group=`."""
-        if self._group is None and (self._opened or b"twopool-group" in self._delivery.properties):
-            return self.envelope.headers.group
-        return self._group
+        if self._group is not None:
+            return self._group
+        if self._opened is None:
+            return text_header(self._delivery, b"twopool-group")
+        return self._opened.headers.group
 
     @property
     def stopping(self) -> bool:
@@ -161,7 +165,8 @@ def raw_properties(message: Message[Any]) -> bytes:
 
 def has_unreadable_key(message: Message[Any]) -> bool:
     """Whether its producer set a `twopool-key` that is too long, or is not text."""
-    return message._opened is not None and "key" in message._opened.invalid_headers
+    may_have_one = message._delivery.properties.find(b"twopool-key") >= 0
+    return may_have_one and "key" in message.envelope.invalid_headers
 
 
 def about(message: Message[Any]) -> dict[str, Any]:

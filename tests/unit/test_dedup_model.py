@@ -128,7 +128,7 @@ class Fleet(RuleBasedStateMachine):
             self.written[copy.key] = job.read
         overtaken = self.store.records[copy.key].finish(job.ticket, succeeds, rules, now)
         if not succeeds:
-            headers = copy.headers._replace(stamp=str(Stamp(self.store.clock, now)), again=None)
+            headers = copy.headers.replace(stamp=str(Stamp(self.store.clock, now)), again=None)
             self.move(copy, moves.schedule(headers, self.now))
         elif not dedup.must_run_again(overtaken, rules):
             self.outcomes[copy] += 1

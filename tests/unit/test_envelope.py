@@ -12,6 +12,7 @@ from tests.support import encode, fields, header_entries, odd_properties
 from twopool import Message
 from twopool.envelope import ROOM, Envelope, is_plain
 from twopool.headers import HEADERS, Headers, Mark, level_marks
+from twopool.message import has_unreadable_key
 from twopool.wire import frames, tables
 from twopool.wire.frames import Delivery
 from twopool.wire.properties import Properties
@@ -70,7 +71,7 @@ def marks(*levels):
 
 
 def round_trip(envelope, **changes):
-    sealed = envelope.seal(envelope.headers._replace(**changes), marks(3, 0))
+    sealed = envelope.seal(envelope.headers.replace(**changes), marks(3, 0))
     return sealed[0], Envelope.open(delivery(*sealed, to=("shop.dlx", "emails")))
 
 
@@ -110,7 +111,7 @@ def test_a_copy_keeps_all_other_bytes(short, headers, error):
 )
 def test_a_retry_leaves_out_only_what_any_of_its_addresses_tells(origin, found, first_failed):
     envelope = Envelope.open(delivery(encode(), to=origin))
-    headers = envelope.headers._replace(first_failed=first_failed, last_failed=7)
+    headers = envelope.headers.replace(first_failed=first_failed, last_failed=7)
     sealed, body = envelope.seal(headers, marks(3), home=("shop", "emails"))
 
     assert Envelope.open(delivery(sealed, body, to=found)).headers == headers
@@ -212,8 +213,18 @@ def test_only_the_routes_own_primary_queue_tells_where_a_message_came_from():
 def test_only_a_first_delivery_with_nothing_to_check_is_plain():
     assert is_plain(delivery(encode(headers={"twopool-sent": 1, "theirs": 2})))
     assert not is_plain(delivery(encode(headers={"twopool-sent": 1, "twopool-due": 2})))
+    keyed = delivery(encode(headers={"twopool-key": "k"}))
+    assert (is_plain(keyed), is_plain(keyed, with_keys=True)) == (False, True)
     assert not is_plain(delivery(encode(expiration="5")))
     assert not is_plain(delivery(b"\0\0", redelivered=True))
+
+
+@given(st.lists(st.tuples(st.sampled_from([b"twopool-key", b"twopool-group", b"a"]), raw_values)))
+def test_an_unopened_message_has_the_key_and_the_group_of_an_opened_one(entries):
+    sent = delivery(Properties({}, entries).encode())
+    closed, opened = Message(sent), Message(sent, Envelope.open(sent))
+    assert (closed.key, closed.group) == (opened.key, opened.group)
+    assert has_unreadable_key(closed) == ("key" in opened.envelope.invalid_headers)
 
 
 def test_the_headers_of_format_1_keep_their_names_and_meaning():

@@ -57,6 +57,7 @@ def test_the_short_cut_gives_the_same_key_or_none(route):
         delivered(b"\xff"),
         delivered(1, message_type="sale"),
         delivered(1, headers={"twopool-group": "acme"}),
+        delivered(1, headers={"twopool-key": "k"}),
         delivered(1, content_encoding="gzip"),
         delivered(1, content_type="text/plain; charset=latin-1"),
     ]

@@ -50,7 +50,7 @@ def parked(raw):
 
 
 def afresh(envelope, headers):
-    return envelope.seal(headers.afresh()._replace(replayed=7))
+    return envelope.seal(headers.afresh().replace(replayed=7))
 
 
 def opened_alone(raw):

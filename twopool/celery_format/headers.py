@@ -28,9 +28,9 @@ def note_task(envelope: Envelope) -> None:
     with suppress(InvalidBody):  # reading the call fails in the same way, and parks it
         eta, expires = read_times(sent)
         if eta and own.due is None:  # or else it is a retry's
-            envelope.headers = own = own._replace(due=eta)
+            envelope.headers = own = own.replace(due=eta)
         if expires:
-            envelope.headers = own._replace(expires=min(expires, own.expires or expires))
+            envelope.headers = own.replace(expires=min(expires, own.expires or expires))
 
 
 def read_times(sent: RawHeaders) -> tuple[int | None, int | None]:

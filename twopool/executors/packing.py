@@ -4,7 +4,7 @@ import marshal
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from twopool.envelope import RECENT, Envelope
 from twopool.headers import Headers
@@ -79,9 +79,9 @@ def unpack_envelope(opened: Opened, delivery: Delivery) -> Envelope:
 @lru_cache(maxsize=RECENT)
 def _pack_headers(headers: Headers) -> bytes:
     """Unlike MessagePack, `marshal` takes text that is not valid Unicode."""
-    return marshal.dumps(tuple(headers))
+    return marshal.dumps(structs.astuple(headers))
 
 
 @lru_cache(maxsize=RECENT)
 def _unpack_headers(packed: bytes) -> Headers:
-    return Headers._make(marshal.loads(packed))
+    return Headers(*marshal.loads(packed))

@@ -60,7 +60,7 @@ class Row(NamedTuple):
         if self.pool == QueueRole.PRIMARY:
             return names.exchange, self.route, self.properties, self.body
         envelope = Envelope.open(self.delivery(names))
-        headers = envelope.headers._replace(exchange=names.exchange)
+        headers = envelope.headers.replace(exchange=names.exchange)
         delay_ms = moves.schedule(headers, now_ms).delay_ms
         last = volume.add(self.route, delay_ms, now_ms)
         exchange, key, marks = names.target(self.route, QueueRole.SECONDARY, delay_ms, last)

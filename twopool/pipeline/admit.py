@@ -55,6 +55,7 @@ class Admission:
         self._primary_queue = spec.names.queue(spec.name, QueueRole.PRIMARY)
         self._warnings = LogLimit(log)
         self._is_ordered = spec.route.order is not None
+        self._folds = dedup.folds(spec.route)
         self._has_tasks = spec.route.format == "celery"  # their times are in Celery's headers
         self._read_group = label_reader(spec.route.group.key) if spec.route.group else None
 
@@ -76,10 +77,11 @@ class Admission:
         self._is_draining = True
         while self._inbox and not self._budget.is_spent(self._clock.monotonic()):
             jobs, now_ms = self._inbox[:_MOST_FRESH], self._clock.unix_ms()
-            if self._has_tasks or not _are_fresh(jobs):
+            if self._has_tasks or not _are_fresh(jobs, self._folds):
                 del jobs[_MOST_OPENED:]
                 for job in jobs:
-                    if self._has_tasks or job.role is not _PRIMARY or not is_plain(job.delivery):
+                    is_fresh = job.role is _PRIMARY and not self._has_tasks
+                    if not (is_fresh and is_plain(job.delivery, with_keys=self._folds)):
                         self._open(job, now_ms)
             del self._inbox[: len(jobs)]
             if (read_group := self._read_group) is not None:
@@ -107,7 +109,7 @@ class Admission:
             return self._examine_in_order(job, now_ms, is_first_look)
         envelope = job.open()
         if envelope.headers.position is not None:  # `order` was turned off
-            envelope.headers = envelope.headers._replace(position=None)
+            envelope.headers = envelope.headers.replace(position=None)
         verdict = admit(envelope, job.role, now_ms)
         if isinstance(verdict, Move):
             if job.overflow == STOPPED and verdict.outcome is Outcome.SUSPECTED:
@@ -119,7 +121,7 @@ class Admission:
             self._settler.move(job, move)
             return False
         envelope.headers = verdict
-        if verdict.key is not None and not dedup.folds(self._spec.route):
+        if verdict.key is not None and not self._folds:
             name = self._spec.name
             self._warnings.warning(f"route {name} gets a twopool-key, but does not fold")
         return True
@@ -128,14 +130,14 @@ class Admission:
         """Whether it is suspect is left until its turn: see `order/suspects.py`."""
         envelope = job.open()
         headers, returns = envelope.headers, envelope.returns
-        envelope.returns, envelope.headers = 0, headers._replace(crashes=None)
+        envelope.returns, envelope.headers = 0, headers.replace(crashes=None)
         if job.overflow is not None and headers.pool == QueueRole.SECONDARY:
             job.role = QueueRole.SECONDARY
         verdict = admit(envelope, job.role, now_ms)
         envelope.returns, envelope.headers = returns, headers
         is_awaited = headers.position is not None and has_expired(headers, now_ms)
         if isinstance(verdict, Move) and not is_awaited:  # that one is parked in its turn
-            kept = verdict.headers._replace(crashes=headers.crashes)
+            kept = verdict.headers.replace(crashes=headers.crashes)
             self._send_on(job, verdict._replace(headers=kept), is_first_look)
             return False
         if headers.crashes:
@@ -161,6 +163,6 @@ class Admission:
             self._on_jobs([job])
 
 
-def _are_fresh(jobs: list[Job]) -> bool:
+def _are_fresh(jobs: list[Job], with_keys: bool) -> bool:
     unopened = [job.delivery for job in jobs if job.envelope is None and job.role is _PRIMARY]
-    return len(unopened) == len(jobs) and are_plain(unopened)
+    return len(unopened) == len(jobs) and are_plain(unopened, with_keys=with_keys)

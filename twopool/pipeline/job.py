@@ -80,8 +80,8 @@ class Job(Struct, eq=False):
         """For a copy of it."""
         headers = self.open().headers
         if self.copies > 1:
-            headers = headers._replace(folded=1)
-        return headers if self.group is None else headers._replace(group=self.group)
+            headers = headers.replace(folded=1)
+        return headers if self.group is None else headers.replace(group=self.group)
 
     def message(self, context: PoolContext = NO_POOL) -> Message[Any]:
         """With no state, and none of the user's code."""
@@ -126,7 +126,7 @@ class Job(Struct, eq=False):
             self.arrived = other.arrived
         if self.envelope is not None and self.envelope.headers.attempts:
             fewest = min(self.envelope.headers.attempts, other.headers.attempts or 0)
-            self.envelope.headers = self.envelope.headers._replace(attempts=fewest)
+            self.envelope.headers = self.envelope.headers.replace(attempts=fewest)
 
 
 class Lease:

@@ -82,7 +82,7 @@ class Outcomes:
         for run in runs:
             for job, (_, again, _) in (run.endings or {}).items():
                 if again and (job.headers.attempts or 0) < last:
-                    headers = job.headers._replace(attempts=last)
+                    headers = job.headers.replace(attempts=last)
                     self._settler.move(job, moves.rerun(headers, self._role))
 
     def _rerun(self, job: Job, was_forgotten: bool) -> None:

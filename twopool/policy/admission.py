@@ -24,20 +24,20 @@ def admit(envelope: Envelope, role: QueueRole, now_ms: int) -> Headers | Move:
     if headers.due is not None and headers.due > now_ms:
         return moves.schedule(headers, now_ms)
     if role is _PRIMARY and (headers.due is not None or headers.pool == QueueRole.SECONDARY):
-        return moves.schedule(headers._replace(stamp=None), now_ms)
+        return moves.schedule(headers.replace(stamp=None), now_ms)
 
     if role is _SUSPECT:
         return _judge(headers, envelope.returns, now_ms)
     if envelope.returns >= RETURNS_TO_SUSPECT or headers.crashes:
-        return Move(Outcome.SUSPECTED, QueueRole.SUSPECT, headers._replace(stamp=None))
+        return Move(Outcome.SUSPECTED, QueueRole.SUSPECT, headers.replace(stamp=None))
     if headers.stamp is not None and (role is _PRIMARY or envelope.returns):
         # A run that was cut short may have written old data at any time up to now.
-        return headers._replace(stamp=None)
+        return headers.replace(stamp=None)
     return headers
 
 
 def _judge(headers: Headers, returns: int, now_ms: int) -> Headers | Move:
-    headers = headers._replace(crashes=(headers.crashes or 0) + returns or None, stamp=None)
+    headers = headers.replace(crashes=(headers.crashes or 0) + returns or None, stamp=None)
     if (headers.crashes or 0) < CRASHES_TO_PARK:
         return headers
     error = f"its worker vanished {headers.crashes} times while it was the one suspect in hand"
@@ -48,9 +48,7 @@ def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | N
     """The headers for any copy: a delay or an expiration must not start again at each hop."""
     headers = envelope.headers
     if headers.delay is not None:
-        headers = headers._replace(
-            due=max(headers.due or 0, now_ms + 1 + headers.delay), delay=None
-        )
+        headers = headers.replace(due=max(headers.due or 0, now_ms + 1 + headers.delay), delay=None)
 
     if envelope.ttl_ms is not None:
         # Only a producer can say how long it was queued. A `timestamp` may be an event's time.
@@ -63,4 +61,4 @@ def with_absolute_times(envelope: Envelope, now_ms: int, demote_after: float | N
         deadline = min(at_ms, now_ms) + left if left > 0 else min(at_ms, now_ms - 1)
     else:
         return headers
-    return headers._replace(expires=min(deadline, headers.expires or deadline))
+    return headers.replace(expires=min(deadline, headers.expires or deadline))

@@ -1,5 +1,6 @@
 """Which messages are duplicates of each other. A doubt gives no key, and so ends in a run."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from hashlib import sha256
@@ -24,6 +25,7 @@ Address = tuple[str, str]  # an exchange and a routing key
 _Part = Callable[[Message[Any]], bytes]
 
 _ADDRESS = ("exchange", "routing_key")  # an empty one is an address like any other
+_GROUP_OR_KEY = re.compile(rb"twopool-(?:group|key)").search
 
 DEFAULT_SOURCES = {
     Kind.PAYLOAD: ("body",),
@@ -53,7 +55,7 @@ def key_reader(
     def read(message: Message[Any]) -> bytes | None:
         try:
             framed = b"" if is_explicit else _origin(message, home)
-            if not is_explicit and (key := _producer_key(message)):
+            if key := None if is_explicit else _producer_key(message):
                 framed += b"key" + raw_text(key)
             else:
                 for part in parts:
@@ -64,7 +66,7 @@ def key_reader(
             message.fail(error)
             return None
         # The newest duplicate is the one that runs, so a broken one must not replace a good one.
-        if function or not key_includes_body(kind, sources, message):
+        if function or key or "body" not in chosen:
             if is_typed(message):
                 if not decodes(message):
                     return None
@@ -103,7 +105,7 @@ def plain_key_reader(config: Config, name: str) -> Callable[[Delivery], bytes | 
         properties, body = delivery.properties, delivery.body
         if declared(properties) != PLAIN or body[:1] == b"\xff":
             return None
-        if not sources and (has_type(properties) or properties.find(b"twopool-group") >= 0):
+        if not sources and (has_type(properties) or _GROUP_OR_KEY(properties)):
             return None
         return sha256(head(delivery.address) + long_string(body)).digest()[:16]
 
@@ -204,9 +206,8 @@ def _origin(message: Message[Any], home: Address) -> bytes:
 
 
 def _producer_key(message: Message[Any]) -> str | None:
-    if has_unreadable_key(message):
-        raise NoKey
-    if (key := message.key) and key.isspace():
+    key = message.key
+    if has_unreadable_key(message) if key is None else key.isspace():
         raise NoKey
     return key
 

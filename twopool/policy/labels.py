@@ -9,7 +9,6 @@ from pydantic_core import to_json
 from twopool.message import Message
 from twopool.policy.keys import source_reader
 from twopool.wire import tables
-from twopool.wire.properties import Properties
 
 LONGEST = 200  # characters; the end of a longer one is replaced by its digest
 
@@ -42,11 +41,6 @@ def _text(value: object) -> str:
 
 
 def _producers_group(message: Message[Any]) -> str:
-    """Opening the whole envelope would cost more than all else that a message goes through."""
-    if message._opened is None:
-        for name, value in Properties.parse(message._delivery.properties).headers:
-            if name == b"twopool-group" and value[:1] == b"S" and value[5:].strip():
-                return tables.text(value[5:])
     if not (group := message.group) or group.isspace():
         raise LookupError
     return group

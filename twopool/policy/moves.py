@@ -37,12 +37,10 @@ class Move(NamedTuple):
 
 def park(headers: Headers, reason: Reason, now_ms: int, error: str | None = None) -> Move:
     error = headers.error if error is None else shorten(error)
-    headers = headers._replace(
+    headers = headers.replace(
         reason=reason, error=error, parked=now_ms, attempts=headers.attempts or 0
     )
-    return Move(
-        Outcome.PARKED, QueueRole.PARKED, headers._replace(due=None, stamp=None, again=None)
-    )
+    return Move(Outcome.PARKED, QueueRole.PARKED, headers.replace(due=None, stamp=None, again=None))
 
 
 def schedule(headers: Headers, now_ms: int, outcome: Outcome = Outcome.SCHEDULED) -> Move:
@@ -66,14 +64,14 @@ def demote(headers: Headers) -> Move:
 
 
 def rerun(headers: Headers, pool: QueueRole) -> Move:
-    return Move(Outcome.RERUN, pool, headers._replace(again=1, stamp=None, crashes=None))
+    return Move(Outcome.RERUN, pool, headers.replace(again=1, stamp=None, crashes=None))
 
 
 def rerun_later(headers: Headers, now_ms: int) -> Move:
     """The store forgot a rerun too. Each wait is twice the last, in case it forgets everything."""
     doublings = min((headers.again or 1) - 1, MOST_DOUBLINGS)
     due = now_ms + (1000 << doublings)
-    headers = headers._replace(again=doublings + 2, due=due, stamp=None, crashes=None)
+    headers = headers.replace(again=doublings + 2, due=due, stamp=None, crashes=None)
     return schedule(headers, now_ms, Outcome.RERUN)
 
 
@@ -83,7 +81,7 @@ def release(headers: Headers, role: QueueRole, returns: int) -> Move | None:
 
 
 def put_back(headers: Headers, role: QueueRole) -> Move:
-    return Move(Outcome.RELEASED, role, headers._replace(stamp=None))
+    return Move(Outcome.RELEASED, role, headers.replace(stamp=None))
 
 
 def has_expired(headers: Headers, now_ms: int) -> bool:

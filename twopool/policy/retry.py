@@ -66,7 +66,7 @@ def _next_move(headers: Headers, failure: Failure, most: int, now_ms: int, delay
     spends = failure.counted and not (failure.forgiven and failure.blames_downstream)
     if not spends:
         delay_ms = max(delay_ms, ladder.TICK_MS)  # nothing else bounds such a loop
-    headers = headers._replace(
+    headers = headers.replace(
         attempts=attempt if spends else headers.attempts,
         error=failure.text,
         first_failed=headers.first_failed or now_ms,
@@ -85,7 +85,7 @@ def _next_move(headers: Headers, failure: Failure, most: int, now_ms: int, delay
         return moves.park(headers, Reason.EXHAUSTED, now_ms)
     if not is_alone and failure.counted:
         size = _smaller_batch(failure.company, most - attempt)
-        headers = headers._replace(batch=size)
+        headers = headers.replace(batch=size)
     return moves.schedule(
         headers, now_ms, Outcome.RETRIED if failure.counted else Outcome.POSTPONED
     )

@@ -80,8 +80,8 @@ class Draft:
         if self._id is not None:
             fields["message_id"] = self._id
         expires, key = own.expires or old.headers.expires, own.key or old.headers.key
-        headers = old.headers.afresh()._replace(sent=now, due=own.due, expires=expires, key=key)
-        headers = headers._replace(group=own.group or headers.group)
+        headers = old.headers.afresh().replace(sent=now, due=own.due, expires=expires, key=key)
+        headers = headers.replace(group=own.group or headers.group)
         way = self._straight or self._way(now, expires)
         envelope = Envelope(Properties(fields, kept + entries), old.body, headers)
         return way.exchange, way.key, *envelope.seal(headers, way.marks)

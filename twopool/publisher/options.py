@@ -48,7 +48,7 @@ class Checked:
         self.fields: dict[str, bytes] = {}  # AMQP's properties, but for the id
         self.message_id: bytes | None = None
         self.table = b""  # the caller's own headers
-        self.noted: dict[str, Any] = {}  # fields of `Headers`, which is slow to make
+        self.noted: dict[str, Any] = {}  # fields of `Headers`
         self.due: int | None = None
         self.is_secondary = False
         for name, value in options.items():

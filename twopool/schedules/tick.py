@@ -26,7 +26,7 @@ def tick_message(config: Config, name: str, tick: int) -> tuple[str, str, bytes,
     route = config.routes[schedule.route]
     headers = Headers(sent=tick, due=tick, exchange=names.exchange, routing_key=schedule.route)
     if route.kind is Kind.PAYLOAD and route.dedup and not route.dedup.key:
-        headers = headers._replace(key=message_id)  # by its body, each would be a duplicate
+        headers = headers.replace(key=message_id)  # by its body, each would be a duplicate
     body, content_type = serialize(schedule.body)
     properties = Properties({"content_type": content_type, "message_id": message_id.encode()})
     exchange, key, _ = names.target(schedule.route, QueueRole.SECONDARY)

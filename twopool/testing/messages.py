@@ -49,7 +49,7 @@ def message(
     _, (_, _, properties, body) = Draft(Names("test"), "test", options, Clock()).message(data)
     delivery = Delivery(1, redelivered, _NO_ADDRESS, properties, body)
     envelope = Envelope.open(delivery)
-    envelope.headers = envelope.headers._replace(
+    envelope.headers = envelope.headers.replace(
         attempts=attempt - 1, exchange=exchange, routing_key=routing_key
     )
     role = QueueRole(pool or ("primary" if attempt == 1 else "secondary"))

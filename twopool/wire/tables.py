@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -75,9 +74,11 @@ def moment(raw: bytes) -> datetime | int:
 
 
 def read(value: bytes, depth: int = 0) -> Any:
-    """A raw value as Python. What is malformed or nested too deep stays bytes."""
+    """A raw value as Python. What is malformed, nested too deep or not UTF-8 stays bytes."""
     kind = value[:1]
-    with suppress(ValueError):
+    try:
+        if kind == b"S":
+            return value[5:].decode()
         if kind == b"T":
             return moment(value[1:])
         if kind == b"x":
@@ -88,6 +89,10 @@ def read(value: bytes, depth: int = 0) -> Any:
             return [read(item, depth + 1) for _, item in split(value[5:], named=False)]
         if depth < MAX_DEPTH:
             return {text(name): read(item, depth + 1) for name, item in split(value[5:])}
+    except UnicodeError:
+        return value[5:]
+    except ValueError:
+        pass
     return value
 
 

@@ -9,7 +9,7 @@ from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 from twopool.envelope import Envelope
-from twopool.headers import Headers, header_name, value_reader
+from twopool.headers import FIELDS, Headers, header_name, value_reader
 from twopool.wire.frames import Delivery, read_address
 from twopool.wire.layout import Layout, Name, Picker
 from twopool.wire.properties import Properties
@@ -18,8 +18,7 @@ _MOVED: set[Name] = {"user_id", "expiration", b"CC"}
 _MOVED |= {header_name(field).encode() for field in ("packed", "delay")}
 # Neighbours share most of their values.
 _READERS = {
-    header_name(field).encode(): lru_cache(maxsize=1024)(value_reader(field))
-    for field in Headers._fields
+    header_name(field).encode(): lru_cache(maxsize=1024)(value_reader(field)) for field in FIELDS
 }
 
 
@@ -43,7 +42,7 @@ class Opening(NamedTuple):
             dict(zip(self.fields, fields(raw), strict=False)),
             list(zip(self.own, own(raw), strict=False)),
         )
-        headers = Headers._make(self.arrange(values))
+        headers = Headers(*self.arrange(values))
         if headers.is_abridged:
             headers = headers.unabridged(*read_address(delivery.address))
         return Envelope(properties, delivery.body, headers)

@@ -63,10 +63,10 @@ class ParkedMessage(StoredMessage):
 
 
 def _as_the_broker_tells_it(headers: Headers, delivery: Delivery) -> Headers:
-    headers = headers._replace(reason=DEAD_LETTERED)
+    headers = headers.replace(reason=DEAD_LETTERED)
     with suppress(Malformed):
         match Properties.parse(delivery.properties).read_headers().get("x-death"):
             case [{"queue": str(queue), "reason": str(why), "time": datetime() as at}, *_]:
                 error = moves.shorten(headers.error or f"the broker moved it from {queue}: {why}")
-                return headers._replace(error=error, parked=int(at.timestamp()) * 1000)
+                return headers.replace(error=error, parked=int(at.timestamp()) * 1000)
     return headers

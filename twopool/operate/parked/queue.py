@@ -73,7 +73,7 @@ class Parked(Messages):
     def _seal_afresh(self, envelope: Envelope, headers: Headers) -> tuple[bytes, bytes]:
         """It counts as sent now, so that no earlier cancel of its id reaches it."""
         expires, now = None if self._has_expired(headers) else headers.expires, self._began_ms
-        return envelope.seal(headers.afresh()._replace(expires=expires, sent=now, replayed=now))
+        return envelope.seal(headers.afresh().replace(expires=expires, sent=now, replayed=now))
 
     @cached_property
     def _origins(self) -> dict[str, Origin]:

@@ -48,7 +48,7 @@ class Waiting(Messages):
 
     def _seal_due(self, message: StoredMessage) -> tuple[bytes, bytes]:
         envelope, headers = message.opened
-        headers = headers._replace(due=self._began_ms, replayed=self._began_ms)
+        headers = headers.replace(due=self._began_ms, replayed=self._began_ms)
         if message.names_its_origin:  # the rewriter needs all of one layout to be treated alike
             return envelope.seal(headers)
         return envelope.seal(headers, home=(self._live.names.namespace, message.facts.route))

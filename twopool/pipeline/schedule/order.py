@@ -82,13 +82,13 @@ class Sequencer:
         """The move to make of a key's current job. One that it comes back from blocks the key."""
         key = self._key_of(job)
         if key is None or move.role not in (QueueRole.SECONDARY, QueueRole.SUSPECT):
-            return move._replace(headers=move.headers._replace(position=None))
+            return move._replace(headers=move.headers.replace(position=None))
         if key.next_retry is None:  # or else this move is being tried again
             key.next_retry = Retry(
                 f"{self.generation}.{next(self._ids)}", self.now_ms + move.delay_ms
             )
             self._retries[key.next_retry.position] = key
-        return move._replace(headers=move.headers._replace(position=key.next_retry.position))
+        return move._replace(headers=move.headers.replace(position=key.next_retry.position))
 
     def finish(self, jobs: list[Job]) -> list[Job]:
         """Each has succeeded, or has a confirmed copy. Returns those to acknowledge at once."""
@@ -138,7 +138,7 @@ class Sequencer:
             key.current_segment = segment
         for number, job in enumerate(jobs, segment.reserved):
             pool = None if job.role is QueueRole.PRIMARY else QueueRole.SECONDARY.value
-            headers = job.headers._replace(position=f"{segment.id}/{number}", pool=pool)
+            headers = job.headers.replace(position=f"{segment.id}/{number}", pool=pool)
             self.copies.append((job, _to_overflow(headers, queue)))
         segment.reserved += len(jobs)
         self.stored[queue] += len(jobs)
