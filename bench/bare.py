@@ -50,9 +50,9 @@ def _frame(kind: int, content: bytes) -> bytes:
 class BareClient:
     def __init__(self, url: str) -> None:
         address = urlsplit(url)
-        self._socket = socket.create_connection((address.hostname, address.port or 5672), 60)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._reader = self._socket.makefile("rb")
+        self.socket = socket.create_connection((address.hostname, address.port or 5672), 60)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._reader = self.socket.makefile("rb")
         self._published = self._confirmed = 0
         self._confirmed_early: set[int] = set()
         self._call(ProtocolHeader(), channel=0)
@@ -65,7 +65,7 @@ class BareClient:
 
     def close(self) -> None:
         self._reader.close()
-        self._socket.close()
+        self.socket.close()
 
     def declare(self, queue: str, arguments: dict[str, Any]) -> None:
         self._call(Queue.Declare(queue=queue, durable=True, arguments=arguments))
@@ -90,7 +90,7 @@ class BareClient:
         return Sample(queue, reply.exchange, reply.routing_key, header[_CONTENT.size :], body)
 
     def publish(self, message: bytes, count: int = 1) -> None:
-        self._socket.sendall(message)
+        self.socket.sendall(message)
         self._published += count
 
     def fill(self, messages: Iterable[bytes]) -> None:
@@ -163,7 +163,7 @@ class BareClient:
             pending = pending[start:]
 
     def _send(self, method: Frame | ProtocolHeader, channel: int = 1) -> None:
-        self._socket.sendall(frame.marshal(method, channel))
+        self.socket.sendall(frame.marshal(method, channel))
 
     def _call(self, method: Frame | ProtocolHeader, channel: int = 1) -> Any:
         self.await_confirms()

@@ -95,6 +95,8 @@ _MANY = TWOPOOL.plus("many", job={"publisher": "many"})
 _WITH_GROUPS = TWOPOOL.plus("group", job={"publisher": "grouped"})
 _WITH_OPTIONS = TWOPOOL.plus("options", job={"publisher": "options"})
 _SAME_MESSAGE = BARE.plus("same-message", job={"same_message": True})
+_SAME_CALLS = BARE.plus("same-calls", module="bare_calls")
+_BARE_PUBLISHERS = (BARE, _SAME_MESSAGE, _SAME_CALLS)
 _SAME_WORK = BARE.plus("same-work", module="bare_ladder", pools=("primary", "secondary"))
 _SAME_QUEUES = BARE.plus("same-queues", module="bare_waits", pools=("primary", "secondary"))
 _OUTBOX = TWOPOOL.plus("outbox", module="outbox")
@@ -113,7 +115,7 @@ HEADLINES = [
         "publish",
         "Publish with confirms, 250 in flight for async clients",
         throughput.publish,
-        (TWOPOOL, _WITH_GROUPS, _WITH_OPTIONS, _MANY, *PEERS, PIKA, PY_AMQP, BARE, _SAME_MESSAGE),
+        (TWOPOOL, _WITH_GROUPS, _WITH_OPTIONS, _MANY, *PEERS, PIKA, PY_AMQP, *_BARE_PUBLISHERS),
         rounds=3,
     ),
     Scene(
