@@ -164,9 +164,8 @@ def _read_table(raw: bytes) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
 def _read_notes(entries: tuple[Entry, ...], address: bytes, primary_queue: str | None) -> _Notes:
     values, demotion = dict(entries), None
     headers, invalid = Headers.read(entries)
-    if headers.is_abridged:
-        headers = headers.unabridged(*frames.read_address(address))
-    elif headers.routing_key is None:
+    headers = headers.unabridged(address)
+    if headers.routing_key is None:
         headers, demotion = _with_origin(headers, address, _death(values, primary_queue))
     count = values.get(b"x-delivery-count")
     return _Notes(headers, tuple(invalid), (count and read_number(count)) or 1, demotion)

@@ -9,6 +9,7 @@ from typing import Any, Self, get_args, get_type_hints
 from msgspec import Struct, structs
 
 from twopool.wire import tables
+from twopool.wire.frames import read_address
 from twopool.wire.tables import Entry
 
 LONGEST_TEXT = 4096  # bytes; it keeps the headers well inside one frame
@@ -46,7 +47,7 @@ class Mark(IntEnum):
     REGULAR = 1
     BULK = 2  # with lower levels still to pass
     LAST = 3  # bulk on its last hop, which is spared the exchanges of the levels below
-    OTHER_LAST = 4  # the same again, since two queues pass on more than one
+    OTHER_LAST = 4  # like `LAST`; a flood gets through two queues sooner than through one
 
 
 def level_header(level: int) -> str:
@@ -125,8 +126,11 @@ class Headers(Struct, frozen=True, gc=False):
     def is_abridged(self) -> bool:
         return self.routing_key is None and self.last_failed is not None and self.reason is None
 
-    def unabridged(self, exchange: str, key: str) -> Self:
+    def unabridged(self, address: bytes) -> Self:
         """A retry's exchange always starts with its namespace, and its key with its route."""
+        if not self.is_abridged:
+            return self
+        exchange, key = read_address(address)
         if not exchange:  # another tool has moved it, and the key is its queue's name
             exchange, _, key = key.partition(".")
         return self.replace(

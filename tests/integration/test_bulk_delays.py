@@ -14,11 +14,11 @@ from twopool.headers import Mark
 from twopool.policy import volume
 from twopool.policy.ladder import LAST_HOPS
 from twopool.testing import Harness
-from twopool.topology.names import Names
+from twopool.topology.names import Names, regular_queue
 
 FLOOD = 600
 LEVEL = Names("shop").level_queues(7)  # 16 s, so that nothing moves while it is counted
-BULK_QUEUES = [queue for queue in Names("shop").ladder_queues if not queue[-1].isdigit()]
+BULK_QUEUES = [queue for queue in Names("shop").ladder_queues if queue != regular_queue(queue)]
 
 
 @pytest.fixture(autouse=True)

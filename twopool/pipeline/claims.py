@@ -99,7 +99,7 @@ class Claims:
             self._forgotten.clear()
 
     def _needs_executor(self, message: Message[Any]) -> bool:
-        is_as_valid = key_includes_body(self._spec.route.kind, self._sources, message)
+        is_as_valid = key_includes_body(self._spec.route.kind, self._sources, message.key)
         return self._spec.handler.has_key_function or not is_as_valid
 
     def _claim(self, job: Job, now: int) -> Claim:

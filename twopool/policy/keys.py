@@ -55,7 +55,8 @@ def key_reader(
     def read(message: Message[Any]) -> bytes | None:
         try:
             framed = b"" if is_explicit else _origin(message, home)
-            if key := None if is_explicit else _producer_key(message):
+            key = None if is_explicit else _producer_key(message)
+            if key:
                 framed += b"key" + raw_text(key)
             else:
                 for part in parts:
@@ -66,7 +67,7 @@ def key_reader(
             message.fail(error)
             return None
         # The newest duplicate is the one that runs, so a broken one must not replace a good one.
-        if function or key or "body" not in chosen:
+        if function or not key_includes_body(kind, sources, key):
             if is_typed(message):
                 if not decodes(message):
                     return None
@@ -112,11 +113,11 @@ def plain_key_reader(config: Config, name: str) -> Callable[[Delivery], bytes | 
     return read
 
 
-def key_includes_body(kind: Kind, sources: Sequence[str], message: Message[Any]) -> bool:
+def key_includes_body(kind: Kind, sources: Sequence[str], producers_key: str | None) -> bool:
     """If so, its duplicates are all as valid as it is, and it may fold with no validation."""
     if sources:
         return "body" in sources
-    return "body" in DEFAULT_SOURCES[kind] and not message.key
+    return "body" in DEFAULT_SOURCES[kind] and not producers_key
 
 
 def source_reader(source: str) -> KeyFunction:
@@ -207,7 +208,7 @@ def _origin(message: Message[Any], home: Address) -> bytes:
 
 def _producer_key(message: Message[Any]) -> str | None:
     key = message.key
-    if has_unreadable_key(message) if key is None else key.isspace():
+    if (key and key.isspace()) or (key is None and has_unreadable_key(message)):
         raise NoKey
     return key
 

@@ -30,7 +30,7 @@ from twopool.topology.names import Names
 
 _MOST_DRAFTS = 4000
 _RECURRING = {"group", "pool", "type", "content_type", "content_encoding"}  # options
-_DISTINCT = {str, int, UUID}  # 1.0 and True equal 1, and would share its draft
+_RECURRING_TYPES = {str, int, UUID}  # not float or bool: 1.0 and True would get the draft of 1
 _UNTRACED: AbstractContextManager[None] = nullcontext()
 
 
@@ -201,4 +201,5 @@ class Publisher:
 
 
 def _are_recurring(options: Options) -> bool:
-    return _RECURRING.issuperset(options) and _DISTINCT.issuperset(map(type, options.values()))
+    types = map(type, options.values())
+    return _RECURRING.issuperset(options) and _RECURRING_TYPES.issuperset(types)

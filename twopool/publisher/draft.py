@@ -37,13 +37,14 @@ class Draft:
         self._route = route
         self._clock = clock
         self._volume = volume or Volume()
-        self._options = checked = Checked(options, clock)
-        self.is_scheduled = checked.due is not None
+        checked = Checked(options, clock)
+        self.is_scheduled = checked.noted.get("due") is not None
         self.pool = POOLS[checked.is_secondary]
+        self._own, self._noted = checked.table, checked.noted
         if checked.is_secondary:
-            checked.noted |= {"exchange": names.exchange, "routing_key": route}
+            self._noted = self._noted | {"exchange": names.exchange, "routing_key": route}
         self._straight = None if self.is_scheduled else names.target(route, self.pool)
-        self._table = checked.table + table_of(checked.noted.items()) + _SENT
+        self._up_to_time = table_of(self._noted.items()) + _SENT
         self._id = checked.message_id
         self._id_size = (2 * _ID_BYTES if self._id is None else len(self._id)).to_bytes()
         self._fields = tuple(checked.fields.items())
@@ -58,13 +59,12 @@ class Draft:
             raw_id = (message_id := os.urandom(_ID_BYTES).hex()).encode()
         else:
             message_id = tables.text(raw_id)
-        size = (len(self._table) + 8 + len(marks)).to_bytes(4)
-        properties = b"".join(
-            (start, size, self._table, now.to_bytes(8), marks, middle, self._id_size, raw_id, end)
-        )
+        table = b"".join((self._own, self._up_to_time, now.to_bytes(8), marks))
+        size = len(table).to_bytes(4)
+        properties = b"".join((start, size, table, middle, self._id_size, raw_id, end))
         if len(properties) > ROOM:
-            sent = Properties(cut(properties)[0], tables.split(self._options.table))
-            headers = Headers(sent=now, **self._options.noted)
+            sent = Properties(cut(properties)[0], tables.split(self._own))
+            headers = Headers(sent=now, **self._noted)
             properties, body = Envelope(sent, body, headers).seal(headers, marks)
         return message_id, (exchange, key, properties, body)
 
@@ -73,10 +73,10 @@ class Draft:
 
     def again(self, old: Envelope) -> Sealed:
         """A message that was sent before. It keeps its bytes and origin, and loses its history."""
-        now, own = self._clock.unix_ms(), Headers(**self._options.noted)
-        entries = tables.split(self._options.table)
+        now, own = self._clock.unix_ms(), Headers(**self._noted)
+        entries = tables.split(self._own)
         kept = [entry for entry in old.properties.headers if entry[0] not in dict(entries)]
-        fields = old.properties.fields | self._options.fields
+        fields = old.properties.fields | dict(self._fields)
         if self._id is not None:
             fields["message_id"] = self._id
         expires, key = own.expires or old.headers.expires, own.key or old.headers.key
@@ -88,10 +88,8 @@ class Draft:
 
     def carry(self, trace: Mapping[str, str]) -> None:
         """Add a trace's headers, unless the caller has set one of them."""
-        if not any(tables.text(name) in trace for name, _ in tables.split(self._options.table)):
-            carried = tables.join(tables.entries_of(trace))
-            self._options.table = carried + self._options.table
-            self._table = carried + self._table
+        if not any(tables.text(name) in trace for name, _ in tables.split(self._own)):
+            self._own += tables.join(tables.entries_of(trace))
 
     def target(self) -> Target:
         """Where a message would go now. None is counted as sent."""
@@ -104,8 +102,8 @@ class Draft:
         return self._names.target(self._route, self.pool, delay_ms, last)
 
     def _delay_ms(self, now_ms: int, expires: int | None = None) -> int:
-        options = self._options
-        return moves.time_to_wait(options.due, expires or options.noted.get("expires"), now_ms)
+        noted = self._noted
+        return moves.time_to_wait(noted.get("due"), expires or noted.get("expires"), now_ms)
 
 
 @lru_cache(maxsize=256)

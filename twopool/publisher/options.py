@@ -42,14 +42,13 @@ _PLAIN_VALUES = (str, bytes, int, float, UUID)
 class Checked:
     """One call's options."""
 
-    __slots__ = ("due", "fields", "is_secondary", "message_id", "noted", "table")
+    __slots__ = ("fields", "is_secondary", "message_id", "noted", "table")
 
     def __init__(self, options: Mapping[str, Any], clock: Clock) -> None:
         self.fields: dict[str, bytes] = {}  # AMQP's properties, but for the id
         self.message_id: bytes | None = None
         self.table = b""  # the caller's own headers
         self.noted: dict[str, Any] = {}  # fields of `Headers`
-        self.due: int | None = None
         self.is_secondary = False
         for name, value in options.items():
             if name not in Options.__optional_keys__:
@@ -81,8 +80,7 @@ class Checked:
         expires = _moment("expires", options.get("expires"), now)
         if due is not None and expires is not None and expires <= due:
             raise ConfigError("it would expire before it is due: expires= counts from now")
-        self.due = self.noted["due"] = due
-        self.noted["expires"] = expires
+        self.noted |= {"due": due, "expires": expires}
         self.is_secondary = due is not None or pool == "secondary"
 
 

@@ -11,7 +11,7 @@ from twopool.policy import ladder
 OVERFLOW_QUEUES = 8  # for each pool
 STOPPED = OVERFLOW_QUEUES  # one more, in the secondary pool, for groups that may not run at all
 
-_ENDINGS = {Mark.REGULAR: "", Mark.BULK: ".bulk", Mark.LAST: ".last-a", Mark.OTHER_LAST: ".last-b"}
+_ENDINGS = {Mark.REGULAR: "", Mark.BULK: ".bulk", Mark.LAST: ".last", Mark.OTHER_LAST: ".last-2"}
 
 
 class Target(NamedTuple):
