@@ -1,7 +1,8 @@
 """The sequencer, against a model of a broker and of owners that crash at any step.
 
 In the model a publish may land without its confirm, acks are lost from the end of each channel,
-and overflow queues and the ladder give their messages in any order.
+and overflow queues and the ladder give their messages in any order. Acks and records may stall for
+long, so that one crash finds what another has left behind.
 """
 
 import json
@@ -131,10 +132,14 @@ class Model:
         steps = [*progress, *trouble, self.crash]
         weights = [self.chance.uniform(2, 20) for _ in steps[:-1]] + [self.chance.uniform(0.2, 2)]
         weights[0] *= 3
-        for step in self.chance.choices(steps, weights, k=600):
-            step()
-            self.collect()
-            assert len({job.delivery.name for job in self.running}) == len(self.running)
+        for _ in range(10):
+            stalls = {self.apply_ack: 0.6, self.write: 0.3, self.fail: 0.6, self.crash: 0.5}
+            stalled = [step for step, odds in stalls.items() if self.chance.random() < odds]
+            for step in self.chance.choices(steps, weights, k=100):
+                if step not in stalled:
+                    step()
+                self.collect()
+                assert len({job.delivery.name for job in self.running}) == len(self.running)
         for _ in range(20_000):
             if not any(self.queues.values()):
                 break
@@ -151,7 +156,7 @@ def explore(seeds):
 
 
 def test_a_key_never_skips_ahead_and_ends_with_its_last_message():
-    explore(400)
+    explore(1000)
 
 
 def ack_before_the_record(patch):
@@ -169,8 +174,14 @@ def run_leftover_copies(patch):
     patch(Sequencer, "generation", property(lambda _: str(random.random()), lambda *_: None), False)
 
 
-@pytest.mark.parametrize("break_a_rule", [ack_before_the_record, run_leftover_copies])
+def go_back_before_the_record(patch):
+    patch(Sequencer, "_may_go_back_after", lambda *_: False)
+
+
+@pytest.mark.parametrize(
+    "break_a_rule", [ack_before_the_record, run_leftover_copies, go_back_before_the_record]
+)
 def test_the_model_notices_a_broken_rule(break_a_rule, monkeypatch):
     break_a_rule(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=r"out of order|stranded"):
-        explore(400)
+        explore(1000)

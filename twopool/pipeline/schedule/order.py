@@ -249,9 +249,17 @@ class Sequencer:
         if key.next_retry and not key.retry:
             key.since_ms = self.now_ms
         self._change(key)
-        if key.retry or key.next_retry:  # or a crash in its next run would count against this one
+        # After a retry, a crash in the key's next run would count against this one.
+        if key.retry or key.next_retry or (segment and self._may_go_back_after(segment)):
             key.held_until = key.changed_in
         key.retry, key.next_retry, key.current_segment = key.next_retry, None, None
+
+    def _may_go_back_after(self, segment: Segment) -> bool:
+        """An earlier term's followers may come again next, if their acks were lost.
+
+        Once one of those has run, a crash that led back into `segment` would skip ahead.
+        """
+        return segment.next >= segment.reserved and segment not in self._own_segments
 
     def _confirm_stored(self, job: Job) -> bool:
         if (storing := self._storing.pop(job, None)) is None:
