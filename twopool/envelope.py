@@ -173,7 +173,7 @@ def _read_notes(entries: tuple[Entry, ...], address: bytes, primary_queue: str |
 
 @lru_cache(maxsize=RECENT)
 def _write_table(headers: Headers, home: tuple[str, str] | None) -> bytes:
-    return (headers if home is None else headers.abridged(*home)).table()
+    return tables.join((headers if home is None else headers.abridged(*home)).entries())
 
 
 def _with_origin(

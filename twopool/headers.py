@@ -109,11 +109,8 @@ class Headers(Struct, frozen=True, gc=False):
     def replace(self, **changes: int | str | None) -> Self:
         return structs.replace(self, **changes)
 
-    def table(self) -> bytes:
-        return table_of(zip(FIELDS, structs.astuple(self), strict=True))
-
     def entries(self) -> list[Entry]:
-        return tables.split(self.table())
+        return field_entries(zip(FIELDS, structs.astuple(self), strict=True))
 
     def abridged(self, namespace: str, route: str) -> Self:
         """A retry's, less what `unabridged` can tell. Each header costs the broker at each hop."""
@@ -157,14 +154,14 @@ def header_name(field: str) -> str:
     return "twopool-" + field.replace("_", "-")
 
 
-def table_of(fields: Iterable[tuple[str, object]]) -> bytes:
+def field_entries(fields: Iterable[tuple[str, object]]) -> list[Entry]:
     """Those of these fields of `Headers` that are set, as entries of a table."""
-    return b"".join([_NAMES[name] + _write(value) for name, value in fields if value is not None])
+    return [(_NAMES[name], _write(value)) for name, value in fields if value is not None]
 
 
 def value_reader(field: str) -> Callable[[bytes], Any]:
     """From a header's raw value to the field's. What is empty or invalid gives None."""
-    return _READERS[header_name(field).encode()][1]
+    return _READERS[_NAMES[field]][1]
 
 
 def number(value: object) -> int | None:
@@ -197,9 +194,9 @@ def read_text(raw: bytes) -> str | None:
 _write = lru_cache(maxsize=256)(tables.write)
 
 FIELDS = Headers.__struct_fields__
+_NAMES = {field: header_name(field).encode() for field in FIELDS}
 _READERS: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
-    header_name(field).encode(): (field, read_number if int in get_args(kind) else read_text)
+    _NAMES[field]: (field, read_number if int in get_args(kind) else read_text)
     for field, kind in get_type_hints(Headers).items()
 }
 HEADERS = frozenset(_READERS)
-_NAMES = {name: tables.short_string(header_name(name).encode()) for name in FIELDS}

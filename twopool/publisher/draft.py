@@ -11,7 +11,7 @@ from twopool.broker.port import Sealed
 from twopool.clock import Clock
 from twopool.envelope import ROOM, Envelope
 from twopool.errors import ConfigError
-from twopool.headers import POOLS, Headers, table_of
+from twopool.headers import POOLS, Headers, field_entries
 from twopool.policy import moves
 from twopool.policy.volume import Volume
 from twopool.publisher.options import Checked, Options
@@ -20,7 +20,7 @@ from twopool.wire import tables
 from twopool.wire.properties import PERSISTENT, Properties, assemble, cut
 
 _ID_BYTES = 16  # of randomness
-_SENT = table_of([("sent", 0)])[:-8]  # the header, less its value
+_SENT = tables.join(Headers(sent=0).entries())[:-8]  # the header, less its value
 _GAP = os.urandom(16)  # it keeps a place, and no caller's text has it
 
 
@@ -44,7 +44,7 @@ class Draft:
         if checked.is_secondary:
             self._noted = self._noted | {"exchange": names.exchange, "routing_key": route}
         self._straight = None if self.is_scheduled else names.target(route, self.pool)
-        self._up_to_time = table_of(self._noted.items()) + _SENT
+        self._up_to_time = tables.join(field_entries(self._noted.items())) + _SENT
         self._id = checked.message_id
         self._id_size = (2 * _ID_BYTES if self._id is None else len(self._id)).to_bytes()
         self._fields = tuple(checked.fields.items())
@@ -75,7 +75,8 @@ class Draft:
         """A message that was sent before. It keeps its bytes and origin, and loses its history."""
         now, own = self._clock.unix_ms(), Headers(**self._noted)
         entries = tables.split(self._own)
-        kept = [entry for entry in old.properties.headers if entry[0] not in dict(entries)]
+        replaced = dict(entries)
+        kept = [entry for entry in old.properties.headers if entry[0] not in replaced]
         fields = old.properties.fields | dict(self._fields)
         if self._id is not None:
             fields["message_id"] = self._id
